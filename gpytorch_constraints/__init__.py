@@ -1,0 +1,25 @@
+"""Gaussian processes that are positive, bounded, monotone or convex, for GPyTorch."""
+
+from .chance.constraint import ChanceConstraint
+from .chance.mll import ChanceConstrainedMLL
+from .chance.model import ChanceConstrainedGP
+from .errors import InfeasibleConstraintError
+from .numerics.lanczos import lanczos_root
+from .numerics.srd import srd_probability
+from .shapes import Bounded, Concave, Convex, Decreasing, Increasing, LinearInequality, Slope
+
+__all__ = [
+    "Bounded",
+    "ChanceConstrainedGP",
+    "ChanceConstrainedMLL",
+    "ChanceConstraint",
+    "Concave",
+    "Convex",
+    "Decreasing",
+    "Increasing",
+    "InfeasibleConstraintError",
+    "LinearInequality",
+    "Slope",
+    "lanczos_root",
+    "srd_probability",
+]

@@ -1,0 +1,89 @@
+"""An exact GP that carries its own chance constraint."""
+
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.mlls import AddedLossTerm
+from gpytorch.models import ExactGP
+from torch import Tensor, nn
+
+from ..evaluation import exact_algebra
+from ..inputs import as_points, as_training_data
+from .constraint import ChanceConstraint, check_constraint
+
+PENALTY_TERM = "chance_penalty"
+
+
+class ChanceConstrainedGP(ExactGP):
+    """An `ExactGP` whose marginal likelihood includes a chance constraint's penalty.
+
+    Subclass it and write `forward`, as for any `ExactGP`. Train it with `fit_mll`, or with the stock MLL in a loop that
+    calls `chance_constraint.step(model)`. To constrain a model of another class, use `ChanceConstrainedMLL`.
+
+    Args:
+        train_x: `... x n x d`, or a vector for one input. With float64 data, the modules become float64 too.
+        train_y: `... x n`, or `... x n x tasks` with a multitask likelihood.
+        likelihood: A Gaussian likelihood.
+        chance_constraint: The constraint on this model's posterior.
+
+    Example:
+        >>> from gpytorch_constraints import Bounded
+        >>> class PositiveGP(ChanceConstrainedGP):
+        ...     def __init__(self, x, y):
+        ...         chance = ChanceConstraint(Bounded(lower=0), domain=(0, 1))
+        ...         super().__init__(x, y, gpytorch.likelihoods.GaussianLikelihood(), chance)
+        ...         self.mean_module = gpytorch.means.ConstantMean()
+        ...         self.covar_module = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+        ...
+        ...     def forward(self, x):
+        ...         return gpytorch.distributions.MultivariateNormal(self.mean_module(x), self.covar_module(x))
+        >>> model = PositiveGP([0.0, 0.4, 1.0], [0.9, 0.1, 0.5])
+    """
+
+    def __init__(self, train_x: Any, train_y: Any, likelihood: Any, chance_constraint: ChanceConstraint) -> None:
+        train_x, train_y = as_training_data(train_x, train_y, getattr(likelihood, "num_tasks", None))
+        check_constraint(chance_constraint, train_x.shape[-1])
+        super().__init__(train_x, train_y, likelihood)
+        self.chance_constraint = chance_constraint
+        self.register_added_loss_term(PENALTY_TERM)
+        self.update_added_loss_term(PENALTY_TERM, _Penalty(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # NumPy and pandas data arrive as float64, while GPyTorch's modules start as float32.
+        if isinstance(value, nn.Module) and self.train_targets is not None and self.train_targets.dtype == torch.float64:
+            value.double()
+        super().__setattr__(name, value)
+
+    def __call__(self, x: Any, **kwargs: Any) -> MultivariateNormal:
+        """The prior at the training inputs in training mode; in eval mode the posterior, exact at any size."""
+        train_x = self.train_inputs[0]
+        with exact_algebra():
+            return super().__call__(as_points(x, "x", train_x.shape[-1]).to(train_x), **kwargs)
+
+    def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
+        """Replace the data, which are converted and checked as in the constructor."""
+        if isinstance(inputs, tuple | list) and len(inputs) == 1 and isinstance(inputs[0], Tensor):
+            inputs = inputs[0]
+        current = self.train_inputs[0]
+        x, y = as_training_data(
+            current if inputs is None else inputs,
+            self.train_targets if targets is None else targets,
+            getattr(self.likelihood, "num_tasks", None),
+        )
+        super().set_train_data(x.to(current), y.to(current), strict)
+
+
+class _Penalty(AddedLossTerm):
+    """Holds the model and no tensor, so that copying and pickling work in the middle of training."""
+
+    def __init__(self, model: ChanceConstrainedGP) -> None:
+        self.model = model
+
+    def loss(self, *params: Any) -> Tensor:
+        model = self.model
+        if not model.training:  # the MLL is scoring held-out data
+            return model.train_targets.new_zeros(())
+        # The exact MLL adds this term, then divides by the number of observations.
+        count = model.train_inputs[0].shape[-2] * getattr(model.likelihood, "num_tasks", 1)
+        return -count * model.chance_constraint.penalty(model)

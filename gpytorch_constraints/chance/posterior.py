@@ -1,0 +1,204 @@
+"""The differentiable posterior of constraint rows under any GPyTorch model, in the user's units.
+
+GPyTorch's own prediction path cannot serve during training: it caches, and drops part of the gradient.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.models import ApproximateGP, ExactGP
+from linear_operator import LinearOperator, to_linear_operator
+from linear_operator.operators import LowRankRootAddedDiagLinearOperator
+from torch import Tensor
+
+from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
+from ..inputs import as_tensor
+from .functionals import Functionals, concatenate_points
+
+_EPS = torch.finfo(torch.float64).eps
+
+
+class Moments(NamedTuple):
+    """The rows' mean and covariance, and how much of each may be rounding."""
+
+    mean: Tensor
+    covariance: Tensor
+    mean_rounding: Tensor
+    variance_rounding: Tensor
+
+
+class Description(NamedTuple):
+    """What is known of a model before it is called. `anchors` are its training inputs or inducing points."""
+
+    anchors: Tensor
+    dtype: torch.dtype
+
+
+def describe(model: Any) -> Description:
+    if isinstance(model, ExactGP):
+        if model.train_inputs is None or model.train_targets is None:
+            raise ValueError("The model has no training data; call set_train_data before constraining it.")
+        if len(model.train_inputs) != 1:
+            raise ValueError(
+                f"The model takes {len(model.train_inputs)} input tensors; a chance constraint needs one. Join them "
+                "into the columns of one tensor, and pin a task column with a region."
+            )
+        transformed = getattr(model, "_has_transformed_inputs", False)
+        anchors = model._original_train_inputs if transformed else model.train_inputs[0]
+    elif isinstance(model, ApproximateGP):
+        strategies = [module for module in model.modules() if hasattr(module, "inducing_points")]
+        anchors = strategies[0].inducing_points
+    else:
+        raise ValueError(
+            f"model is a {type(model).__name__}; expected a GPyTorch ExactGP or ApproximateGP. For a list of models or "
+            "a wrapper, pass each GP inside it."
+        )
+    return Description(anchors.detach().double(), anchors.dtype)
+
+
+@contextlib.contextmanager
+def open_posterior(model: Any) -> Iterator["Posterior"]:
+    """The model's posterior, usable inside the `with` block. The model is the same afterwards."""
+    description = describe(model)
+    # A variational model that has never run draws its initial state on the first call.
+    with scratch_state(model, training=False), seeded(0, description.anchors.device):
+        yield Posterior(model, description)
+
+
+class Posterior:
+    """Conditions once, then answers for any rows. Use `open_posterior`."""
+
+    def __init__(self, model: Any, description: Description) -> None:
+        self.model, (self.anchors, self.dtype) = model, description
+        self.device, self.num_inputs = self.anchors.device, self.anchors.shape[-1]
+        self._outputs_in_batch = outputs_in_batch(model)
+        self._units = outcome_units(model)
+        if self._units is None and getattr(model, "outcome_transform", None) is not None:
+            raise ValueError(
+                f"The model's outcome transform, {type(model.outcome_transform).__name__}, is not one affine map, so "
+                "the posterior is not Gaussian in raw units. Use Standardize, or no transform."
+            )
+        self._exact = isinstance(model, ExactGP)
+        self._has_white_noise = not self._exact or any(
+            isinstance(module, gpytorch.kernels.InducingPointKernel) for module in model.modules()
+        )
+        if self._exact:
+            self._train_x = self.anchors
+            if hasattr(model, "input_transform"):
+                self._train_x = model.input_transform.preprocess_transform(self.anchors)
+            prior = model.forward(self._train_x)
+            batch_shape = self._condition(prior)
+        else:
+            prior = model(self.anchors.reshape(-1, self.num_inputs)[:2])
+            batch_shape = prior.batch_shape
+        self._tasks = prior.event_shape[1:].numel()
+        self.batch_shape = batch_shape[:-1] if self._outputs_in_batch else batch_shape
+        self.num_outputs = batch_shape[-1] if self._outputs_in_batch else self._tasks
+
+    def _condition(self, prior: MultivariateNormal) -> torch.Size:
+        as_tensor(self._train_x, "The model's train_x")
+        targets = as_tensor(self.model.train_targets, "The model's train_y")
+        if targets.shape[-len(prior.event_shape) :] != prior.event_shape:
+            raise ValueError(
+                f"The model's train_y has shape {tuple(targets.shape)}; expected it to end in "
+                f"{tuple(prior.event_shape)}, the shape of the model's output. Drop any trailing dimension of size 1."
+            )
+        mean, noisy = _flatten(self.model.likelihood(prior, self._train_x))
+        if not isinstance(noisy, LowRankRootAddedDiagLinearOperator):
+            noisy = to_linear_operator(noisy.to_dense())
+        self._residual = (targets.flatten(-len(prior.event_shape)) - mean).unsqueeze(-1)
+        self._noisy = noisy
+        return torch.broadcast_shapes(self._residual.shape[:-2], noisy.batch_shape)
+
+    def moments(self, rows: Functionals) -> Moments:
+        mean, covariance, magnitude, spread = self._evaluate(rows, None)
+        if self._has_white_noise and rows.is_derivative.any():
+            # Jitter and SGPR's diagonal correction are part of the values, but have no derivative.
+            smooth = rows.is_derivative | rows.is_derivative.unsqueeze(-1)
+            covariance = torch.where(smooth, self.cross_covariance(rows, rows), covariance)
+        if not (mean.detach().sum() + covariance.detach().sum()).isfinite():
+            raise ValueError(
+                "The model's posterior is NaN or infinite at the constraint points. Check its parameters, and that "
+                "its mean and kernel are defined throughout the domain."
+            )
+        shape = torch.broadcast_shapes(mean.shape, covariance.shape[:-1])
+        return Moments(
+            mean.expand(shape),
+            covariance.expand(*shape, -1),
+            1e3 * _EPS * (magnitude + spread).expand(shape),
+            8 * _EPS * spread.square().expand(shape),
+        )
+
+    def cross_covariance(self, left: Functionals, right: Functionals) -> Tensor:
+        """The covariance of two sets of rows, taking their white noise as independent."""
+        with gpytorch.settings.sgpr_diagonal_correction(False):
+            return self._evaluate(left, right)[1]
+
+    def _evaluate(self, left: Functionals, right: Functionals | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Mean and covariance of the rows, and the sizes of the prior mean and spread that cancel in them."""
+        sites = left.sites if right is None else concatenate_points([left.sites, right.sites])
+        if hasattr(self.model, "input_transform"):
+            sites = self.model.input_transform(sites)
+        if self._outputs_in_batch:
+            sites = sites.unsqueeze(-3)
+        start = self._residual.shape[-2] if self._exact else 0
+        end = start + left.sites.shape[-2] * self._tasks
+        joint = self.model.forward(concatenate_points([self._train_x, sites])) if self._exact else self.model(sites)
+        site_mean, joint_covariance = _flatten(joint)
+        site_mean = site_mean[..., start:end, None]
+        own, other = slice(start, end), slice(start if right is None else end, joint_covariance.shape[-1])
+
+        left_map = self._entries(left)
+        right_map, right = (left_map, left) if right is None else (self._entries(right), right)
+        block = joint_covariance[..., own, other].to_dense()
+        mean, covariance = left.apply(*left_map, site_mean), right.apply(*right_map, left.apply(*left_map, block).mT).mT
+        if self._exact:
+            # Differencing comes before conditioning: the solve is then smaller, and its rounding is not amplified.
+            to_data = left.apply(*left_map, joint_covariance[..., own, :start].to_dense())
+            from_data = to_data if own == other else right.apply(*right_map, joint_covariance[..., other, :start].to_dense())
+            solved = self._solve(from_data.mT)
+            mean, covariance = mean + to_data @ solved[..., :1], covariance - to_data @ solved[..., 1:]
+
+        with torch.no_grad():
+            if own != other:
+                prior_variance = torch.zeros_like(site_mean[..., 0])
+            elif self._exact:
+                prior_variance = block.diagonal(dim1=-2, dim2=-1)
+            else:
+                prior_variance = self.model(sites, prior=True).variance.flatten(-len(joint.event_shape))
+            sizes = torch.stack(torch.broadcast_tensors(site_mean[..., 0].abs(), prior_variance.abs().sqrt()), -1)
+            sizes = left.apply(left_map[0].abs(), left_map[1], sizes)
+        if self._outputs_in_batch:
+            mean, covariance, sizes = mean.sum(-3), covariance.sum(-3), sizes.sum(-3)
+        if self._units is not None:
+            is_value = ~left.is_derivative[left.row]  # a constant has no derivative
+            mean = mean + left.apply(left.weight * is_value, left.output, self._units[0].unsqueeze(-1))
+        return mean.squeeze(-1), covariance, sizes[..., 0], sizes[..., 1]
+
+    def _solve(self, columns: Tensor) -> Tensor:
+        """`(K + noise)^-1 [y - mean, columns]`."""
+        return self._noisy.solve(concatenate_points([self._residual.mT, columns.mT]).mT)
+
+    def _entries(self, rows: Functionals) -> tuple[Tensor, Tensor]:
+        """The weight and the column of each entry, in the layout and units of the model's own output."""
+        weight = rows.weight if self._units is None else rows.weight * self._units[1][..., rows.output]
+        if self._outputs_in_batch:
+            outputs = torch.arange(self.num_outputs, device=self.device).unsqueeze(-1)
+            return weight.unsqueeze(-2) * (rows.output == outputs), rows.site
+        return weight, rows.site * self._tasks + rows.output
+
+
+def _flatten(distribution: MultivariateNormal) -> tuple[Tensor, LinearOperator]:
+    """Mean and covariance, with the tasks of one point side by side."""
+    covariance = distribution.lazy_covariance_matrix
+    if not isinstance(distribution, MultitaskMultivariateNormal):
+        return distribution.mean, covariance
+    if not distribution._interleaved:
+        points, tasks = distribution.event_shape
+        order = torch.arange(points * tasks, device=covariance.device).view(tasks, points).T.flatten()
+        covariance = to_linear_operator(covariance.to_dense()[..., order, :][..., order])
+    return distribution.mean.flatten(-2), covariance

@@ -1,0 +1,141 @@
+"""Make a plan: add the points at which draws that pass on the current points still break the shape."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..inputs import broadcast_shape
+from ..numerics.sequences import derived_seed
+from . import design
+from .functionals import Functionals
+from .margins import Margins, joint_margins, separate_margins
+from .plan import Plan, Snapshot
+from .posterior import Posterior
+from .requirement import Requirement, Rows, join
+from .smoothness import choose_steps
+
+_REACH = 3.0  # rows this many standard deviations safer than the riskiest one add nothing measurable
+_MOST_CANDIDATES = 8192
+_ENTRIES = 2**20
+
+
+class Effort(NamedTuple):
+    added_rows: int
+    rounds: int
+    draws: int
+    missed_share: float  # of the draws that break the shape
+
+
+TRAINING = Effort(added_rows=256, rounds=4, draws=4096, missed_share=0.03)
+REPORTING = Effort(added_rows=1024, rounds=10, draws=16384, missed_share=0.01)
+
+
+@torch.no_grad()
+def make_plan(
+    posterior: Posterior, requirement: Requirement, effort: Effort, *, joint: bool, seed: int, previous: Rows | None = None
+) -> tuple[Plan, Snapshot]:
+    """Choose rows, steps and basis for the model as it is. The riskiest of the `previous` rows are kept."""
+    rows = design.coarse_rows(requirement)
+    batch_shape = batch_shape_of(posterior, requirement)
+    steps = choose_steps(posterior, requirement, rows)
+    most_rows = len(rows.family) + effort.added_rows
+
+    def margins_of(some: Rows) -> tuple[Functionals, Margins]:
+        functionals = requirement.functionals(some, steps, linear=False)
+        return functionals, separate_margins(posterior, functionals, *requirement.limits(some, batch_shape, linear=False))
+
+    if previous is not None and requirement.is_continuous:
+        margins = margins_of(previous)[1]
+        rows = _distinct(join([rows, previous.take(margins.walls(_reach(margins), effort.added_rows // 2)[0])]))
+
+    for attempt in range(effort.rounds):
+        functionals = requirement.functionals(rows, steps, linear=True).with_distinct_sites()
+        snapshot = Snapshot(*joint_margins(posterior, functionals, *requirement.limits(rows, batch_shape, linear=True)))
+        basis = snapshot.basis() if joint else snapshot.correlation[..., :0]
+        exponent = steps.new_ones(batch_shape)
+        if not requirement.is_continuous:
+            break
+        round_seed = derived_seed(seed, 1, attempt)
+        candidates = design.fine_rows(requirement, posterior.anchors, rows, snapshot.margins, round_seed)
+        candidate_functionals, margins = margins_of(candidates)
+
+        least, where = margins.log_probability().min(-1)
+        current = snapshot.margins.log_probability().amin(-1)
+        # A joint constraint needs only the places that the rows overlook; a pointwise one needs the very lowest.
+        additions = where[(least < current * (1.2 if joint else 1.002)) & (least < -1e-6)].flatten()
+        if joint:
+            row, sign, distance = margins.walls(_reach(snapshot.margins), _MOST_CANDIDATES)
+            used, position = row.unique(return_inverse=True)
+            root = _extend_root(posterior, candidate_functionals[used], margins.sd[..., used], functionals, snapshot, basis)
+            exponent, catches = _missed(snapshot, basis, root[..., position, :] * sign.unsqueeze(-1), distance, effort, round_seed)
+            best = catches.topk(min(int((catches > 0).sum()), max(32, len(rows.family) // 2))).indices
+            additions = torch.cat([additions, row[best]])
+        additions = additions[: max(0, most_rows - len(rows.family))]
+        if not len(additions) or attempt == effort.rounds - 1:
+            break
+        rows = _distinct(join([rows, candidates.take(additions)]))
+    return Plan(requirement, rows, steps, basis, exponent, snapshot.signature()), snapshot
+
+
+def batch_shape_of(posterior: Posterior, requirement: Requirement) -> torch.Size:
+    if requirement.points is None:
+        return posterior.batch_shape
+    return broadcast_shape(model_batch=posterior.batch_shape, points_batch=requirement.points.shape[:-2])
+
+
+def _reach(margins: Margins) -> Tensor:
+    return margins.distance.amin(-1, keepdim=True).clamp(2, 4) + _REACH
+
+
+def _distinct(rows: Rows) -> Rows:
+    table = torch.cat([rows.family.unsqueeze(-1), rows.points], -1).unique(dim=0)
+    return Rows(table[:, 0].long(), table[:, 1:])
+
+
+def _extend_root(
+    posterior: Posterior, new: Functionals, new_sd: Tensor, known: Functionals, snapshot: Snapshot, basis: Tensor
+) -> Tensor:
+    """The rows that the root would have for new functionals: their correlation with its coordinates."""
+    to_coordinates = basis / snapshot.margins.sd.unsqueeze(-1)
+    size = max(32, 2 * _ENTRIES // snapshot.margins.sd.numel())
+    parts = torch.arange(len(new), device=basis.device).split(size)
+    root = torch.cat([posterior.cross_covariance(new[part], known) @ to_coordinates for part in parts], -2)
+    root = root / new_sd.unsqueeze(-1)
+    return root / torch.linalg.vector_norm(root, dim=-1, keepdim=True).clamp_min(1)
+
+
+def _missed(
+    snapshot: Snapshot, basis: Tensor, normals: Tensor, distance: Tensor, effort: Effort, seed: int
+) -> tuple[Tensor, Tensor]:
+    """The plan's exponent, and for each candidate wall the number of missed draws that it catches best."""
+    batch_shape, rank = basis.shape[:-2], basis.shape[-1]
+    generator = torch.Generator().manual_seed(seed)
+    size = min(1024, max(64, 2 ** (_ENTRIES // distance.numel()).bit_length()))
+    draws = torch.randn(effort.draws, rank, generator=generator, dtype=torch.float32, device="cpu").to(basis.device)
+    # What the rows do not determine is drawn independently at each candidate, which errs on the safe side.
+    noise = torch.randn(size, distance.shape[-1], generator=generator, dtype=torch.float32, device="cpu").to(basis.device)
+    unexplained = (1 - normals.square().sum(-1)).clamp_min(0).sqrt()
+    offset = noise * unexplained.unsqueeze(-2).float() - distance.unsqueeze(-2).float()
+
+    row, sign, own_distance = snapshot.margins.walls(_reach(snapshot.margins), _MOST_CANDIDATES)
+    own = ((snapshot.correlation[..., row, :] @ basis) * sign.unsqueeze(-1)).float().mT
+    normals, own_distance = normals.float().mT, own_distance.unsqueeze(-2).float()
+    seen = torch.cat([(part @ own).sub_(own_distance).amax(-1) for part in draws.split(size)], -1)
+    found = [(part @ normals).add_(offset).max(-1) for part in draws.split(size)]
+    unseen, wall = (torch.cat(part, -1) for part in zip(*found, strict=True))
+
+    # Move the limits until a tenth of the draws fail and a tenth pass, so that any probability gives enough of both.
+    ordered = seen.sort(-1).values
+    shift = ordered[..., -effort.draws // 10].clamp_max(0) + ordered[..., effort.draws // 10].clamp_min(0)
+    passes = seen <= shift.unsqueeze(-1)
+    missed = passes & (unseen > shift.unsqueeze(-1))
+    share = passes.double().mean(-1).clamp(0.05, 0.95)
+    excess = (share - missed.double().mean(-1)).clamp_min(1 / effort.draws).log() / share.log() - 1
+    # Peaks narrow as they rise, so the share that falls between points grows with the squared distance.
+    nearest = snapshot.margins.distance.amin(-1).clamp(1, 6)
+    excess = excess.clamp_min(0) * (nearest / (nearest + shift.clamp_max(0)).clamp_min(1)).square().clamp_max(2)
+    matters = (shift < 1) & (shift > -3)  # otherwise the probability is 0 or 1 on any points
+    excess = excess * matters
+    unsettled = (excess > effort.missed_share).unsqueeze(-1)
+    return (1 + excess).view(batch_shape), wall[missed & unsettled].bincount(minlength=distance.shape[-1])

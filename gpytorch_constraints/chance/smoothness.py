@@ -1,0 +1,83 @@
+"""Whether a model has the derivatives that the shapes need, and the finite-difference step that finds them."""
+
+import math
+
+import torch
+from gpytorch.kernels import Kernel, MaternKernel, PiecewisePolynomialKernel
+from torch import Tensor, nn
+
+from ..errors import InfeasibleConstraintError
+from .margins import separate_margins
+from .posterior import Posterior
+from .requirement import Family, Requirement, Rows
+
+_PROBES = 8
+_RUNGS_AT_ONCE = 10
+_RUNGS = 40
+_TOLERANCE = 1e-3
+
+
+def choose_steps(posterior: Posterior, requirement: Requirement, rows: Rows) -> Tensor:
+    """For each family, the longest step at which the derivative's posterior has converged.
+
+    No fixed step serves: one too long blurs a short lengthscale, and one too short drowns a long one in rounding.
+    """
+    steps = rows.points.new_ones(len(requirement.families))
+    for number, family in enumerate(requirement.families):
+        if family.order:
+            _check_kernels(posterior.model, family)
+            own = (rows.family == number).nonzero().squeeze(-1)
+            probes = own[torch.linspace(0, len(own) - 1, _PROBES, device=own.device).round().long().unique()]
+            steps[number] = _converged_step(posterior, requirement, number, rows.take(probes))
+    return steps
+
+
+def _converged_step(posterior: Posterior, requirement: Requirement, number: int, probes: Rows) -> Tensor:
+    family, count = requirement.families[number], len(probes.family)
+    extent, data = requirement.extent(family), posterior.anchors[..., family.axis]
+    width = float(extent[1] - extent[0]) or float(data.max() - data.min()) or 1.0
+    # Powers of two keep the stencil's sites and weights exact.
+    ladder = 2.0 ** (math.floor(math.log2(width / 8)) - torch.arange(_RUNGS, dtype=data.dtype, device=data.device))
+    repeated = probes.take(torch.arange(count, device=data.device).repeat(_RUNGS_AT_ONCE))
+    limits = requirement.limits(repeated, posterior.batch_shape, linear=False)
+    distances, log_sds = [], []
+    for rungs in ladder.split(_RUNGS_AT_ONCE):
+        steps = [rungs.repeat_interleave(count)] * len(requirement.families)
+        margins = separate_margins(posterior, requirement.functionals(repeated, steps, linear=False), *limits)
+        distances.append((margins.distance / 3).asinh().view(-1, _RUNGS_AT_ONCE, count))
+        log_sds.append(margins.sd.log().view(-1, _RUNGS_AT_ONCE, count))
+        distance, log_sd = torch.cat(distances, 1), torch.cat(log_sds, 1)
+        growth = log_sd.diff(dim=1).where(distance[:, 1:] < 30, 0.0)  # a row that holds for certain needs no variance
+        error = torch.maximum(growth.abs(), distance.diff(dim=1).abs()).amax((0, 2))
+        if (error < _TOLERANCE).any():
+            return ladder[(error < _TOLERANCE).int().argmax()]
+    # Halving the step multiplies the spread of a difference by 2^(order - nu) when the paths are too rough.
+    if growth.mean(-1).amin(-1).max() > 0.25:
+        raise _too_rough(family, "the variance of that derivative grows without limit")
+    return ladder[error.argmin()]
+
+
+def _check_kernels(module: nn.Module, family: Family, axis: int | None = -1) -> None:
+    """Refuse the rough kernels that GPyTorch ships, unless `active_dims` keeps them off the family's axis."""
+    axis = family.axis if axis == -1 else axis
+    active = getattr(module, "active_dims", None) if isinstance(module, Kernel) else None
+    if active is not None and axis is not None:
+        if axis not in active.tolist():
+            return
+        axis = None  # columns are renumbered below this kernel
+    if isinstance(module, MaternKernel) and module.nu <= family.order:
+        raise _too_rough(family, f"its Matern kernel has nu={module.nu}")
+    if isinstance(module, PiecewisePolynomialKernel) and module.q < family.order:
+        raise _too_rough(family, f"its PiecewisePolynomialKernel has q={module.q}")
+    for name, child in module.named_children():
+        if name != "likelihood":
+            _check_kernels(child, family, axis)
+
+
+def _too_rough(family: Family, reason: str) -> InfeasibleConstraintError:
+    return InfeasibleConstraintError(
+        f"{type(family.shape).__name__} limits derivative {family.order} along input {family.axis}, which this model's "
+        f"functions do not have ({reason}), so the probability is 0. Use a smoother kernel: RBFKernel, or "
+        f"MaternKernel(nu=2.5).",
+        torch.zeros((), dtype=family.box.dtype, device=family.box.device),
+    )

@@ -1,0 +1,114 @@
+"""The independent check: fresh draws, finer points and an untruncated root."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..numerics.monte_carlo import count_below, full_root
+from ..numerics.sequences import derived_seed
+from ..numerics.srd import NEGLIGIBLE_DISTANCE
+from . import design
+from .functionals import Functionals
+from .margins import Margins, joint_margins, separate_margins
+from .plan import Plan
+from .posterior import Posterior
+from .requirement import join
+
+_MOST_FRESH_ROWS = 3072
+_MOST_SITES_AT_ONCE = 2048
+_ENTRIES = 2**26
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The result of `ChanceConstraint.verify`.
+
+    Attributes:
+        value: The share of draws that have the shape, one per batch member.
+        standard_error: Its Monte Carlo error.
+        num_points: How many points were examined, counting each once per shape, input and output.
+        resolution: Their spacing in each input, as if on an even grid; None for given points.
+    """
+
+    value: Tensor
+    standard_error: Tensor
+    num_points: int
+    resolution: Tensor | None
+
+
+@torch.no_grad()
+def verify(posterior: Posterior, plan: Plan, *, joint: bool, num_samples: int, seed: int) -> Verification:
+    requirement, rows, batch_shape = plan.requirement, plan.rows, plan.exponent.shape
+    functionals, resolution = plan.functionals, None
+    lower, upper = requirement.limits(rows, batch_shape, linear=True)
+    margins = separate_margins(posterior, functionals, lower, upper)
+    num_points = len(functionals)
+    if requirement.is_continuous:
+        fresh = design.fine_rows(requirement, posterior.anchors, rows, margins, derived_seed(seed, 2), times=2)
+        num_points, resolution = num_points + len(fresh.family), design.resolution(requirement, fresh)
+        fresh_margins = separate_margins(
+            posterior,
+            requirement.functionals(fresh, plan.steps, linear=False),
+            *requirement.limits(fresh, batch_shape, linear=False),
+        )
+        rows = join([rows, fresh.take(_riskiest(fresh_margins, seed))])
+        functionals = requirement.functionals(rows, plan.steps, linear=True).with_distinct_sites()
+        lower, upper = requirement.limits(rows, batch_shape, linear=True)
+        margins = separate_margins(posterior, functionals, lower, upper)
+
+    if joint:
+        used = margins.walls(NEGLIGIBLE_DISTANCE, 2 * len(functionals))[0].unique()
+        margins = margins.take(used)
+        correlation = _correlation(posterior, functionals[used], lower[..., used], upper[..., used], margins.sd)
+    else:
+        worst = margins.log_probability().argmin(-1, keepdim=True)
+        margins = Margins(*(part.gather(-1, worst) for part in margins))
+        correlation = torch.ones_like(margins.sd).unsqueeze(-1)
+
+    counts = []
+    flat = [part.reshape(-1, part.shape[-1]) for part in margins]
+    for member, matrix in enumerate(correlation.reshape(-1, *correlation.shape[-2:])):
+        row, sign, distance = Margins(*(part[member] for part in flat)).walls(NEGLIGIBLE_DISTANCE, 2 * len(matrix))
+        used, position = row.unique(return_inverse=True)
+        root = full_root(matrix[used][:, used])[position] * sign.unsqueeze(-1)
+        generator = torch.Generator(root.device).manual_seed(derived_seed(seed, 3))
+        counts.append(count_below(root, distance, num_samples, generator))
+    count = torch.stack(counts).view(batch_shape).double()
+    # Half a count keeps the error positive when every draw agrees.
+    centre = (count + 0.5) / (num_samples + 1)
+    return Verification(
+        (count / num_samples).to(posterior.dtype),
+        (centre * (1 - centre) / num_samples).sqrt().to(posterior.dtype),
+        num_points,
+        None if resolution is None else resolution.to(posterior.dtype),
+    )
+
+
+def _riskiest(margins: Margins, seed: int) -> Tensor:
+    """The rows that could break. If they are too many, a sample that favours the riskier and holds each member's worst."""
+    distance = margins.distance.reshape(-1, margins.sd.shape[-1])
+    worst = margins.log_probability().argmin(-1).flatten()
+    most = min(_MOST_FRESH_ROWS, int((_ENTRIES / len(distance)) ** 0.5))
+    at_risk = (distance.amin(0) < NEGLIGIBLE_DISTANCE).nonzero().squeeze(-1)
+    if len(at_risk) > most:
+        weight = (-distance[:, at_risk].clamp(0, 30).square() / 4).softmax(-1).sum(0).cpu()
+        generator = torch.Generator().manual_seed(derived_seed(seed, 4))
+        at_risk = at_risk[torch.multinomial(weight, most, generator=generator).to(at_risk.device)]
+    return torch.cat([at_risk, worst]).unique()
+
+
+def _correlation(posterior: Posterior, rows: Functionals, lower: Tensor, upper: Tensor, sd: Tensor) -> Tensor:
+    """The correlation matrix, in strips, since a derivative's sites far outnumber its rows."""
+    if rows.sites.shape[-2] <= _MOST_SITES_AT_ONCE:
+        return joint_margins(posterior, rows, lower, upper)[1]
+    correlation = sd.new_empty(*sd.shape, len(rows))
+    everything = torch.arange(len(rows), device=sd.device)
+    for start in range(0, len(rows), 512):
+        own, earlier = slice(start, start + 512), slice(start)
+        part = rows[everything[own]]
+        correlation[..., own, own] = joint_margins(posterior, part, lower[..., own], upper[..., own])[1]
+        if start:
+            strip = posterior.cross_covariance(part, rows[everything[earlier]]) / sd[..., own, None] / sd[..., None, earlier]
+            correlation[..., own, earlier], correlation[..., earlier, own] = strip, strip.mT
+    return correlation

@@ -1,0 +1,15 @@
+"""The package's exceptions."""
+
+from torch import Tensor
+
+
+class InfeasibleConstraintError(ValueError):
+    """The shapes cannot hold, or the level is out of reach. The model is left as it was.
+
+    Attributes:
+        best_value: The best value reached, one per batch member. For a chance constraint it is a probability.
+    """
+
+    def __init__(self, message: str, best_value: Tensor | None = None) -> None:
+        super().__init__(message)
+        self.best_value = best_value
