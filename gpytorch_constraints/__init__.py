@@ -4,6 +4,7 @@ from .chance.constraint import ChanceConstraint
 from .chance.mll import ChanceConstrainedMLL
 from .chance.model import ChanceConstrainedGP
 from .errors import InfeasibleConstraintError
+from .fit import fit_mll
 from .numerics.lanczos import lanczos_root
 from .numerics.srd import srd_probability
 from .shapes import Bounded, Concave, Convex, Decreasing, Increasing, LinearInequality, Slope
@@ -20,6 +21,7 @@ __all__ = [
     "InfeasibleConstraintError",
     "LinearInequality",
     "Slope",
+    "fit_mll",
     "lanczos_root",
     "srd_probability",
 ]

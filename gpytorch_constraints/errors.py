@@ -13,3 +13,7 @@ class InfeasibleConstraintError(ValueError):
     def __init__(self, message: str, best_value: Tensor | None = None) -> None:
         super().__init__(message)
         self.best_value = best_value
+
+
+class NonFiniteError(ValueError):
+    """A model gave NaN or infinite values. A fit treats it as a step too far; elsewhere it is bad input."""

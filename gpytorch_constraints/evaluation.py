@@ -70,6 +70,21 @@ def scratch_state(root: nn.Module, *, training: bool, values: Mapping[Tensor, Te
             object.__setattr__(module, "__dict__", original)
 
 
+@contextlib.contextmanager
+def restored_on_failure(root: nn.Module) -> Iterator[None]:
+    """If the block raises or is interrupted, put back every parameter, buffer and training flag."""
+    tensors = [(tensor, tensor.detach().clone()) for tensor in (*root.parameters(), *root.buffers())]
+    modes = [(module, module.training) for module in root.modules()]
+    try:
+        yield
+    except BaseException:
+        for tensor, value in tensors:
+            tensor.data = value
+        for module, training in modes:  # parents come first, so each child has the last word on itself
+            module.train(training)
+        raise
+
+
 def outcome_units(model: Any) -> tuple[Tensor, Tensor] | None:
     """The `... x outputs` offset and scale that undo a BoTorch outcome transform, if there is an affine one."""
     transform = getattr(model, "outcome_transform", None)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..inputs import as_box, as_fraction, as_integer, as_points
-from ..numerics.sequences import derived_seed, fixed_normals
-from ..shapes import LinearInequality, Shape, as_shapes
-from . import design, multiplier, search, verification
-from .plan import Plan, Snapshot
-from .posterior import Posterior, open_posterior
-from .requirement import Requirement, Rows
-from .shortfall import shortfall
+from ..inputs import as_integer
+from ..numerics.sequences import derived_seed, random_signs
+from ..shapes import LinearInequality, Shape
+from . import design, multiplier, saving, search, verification
+from .plan import Plan
+from .posterior import open_posterior
+from .specification import Specification
+from .tracker import Tracker
 from .verification import Verification
 
 _REUSE_DRIFT = 0.1
@@ -23,16 +23,20 @@ _REPLAN_AFTER = (10, 100)  # steps: at the soonest, and at the latest
 
 
 @dataclass
-class _Progress:
-    """All that changes as a constraint is used."""
+class Progress:
+    """All that changes as a constraint is used. It is one object so that it outlives a model's scratch state."""
 
+    training: Tracker
+    reporting: Tracker
     weight: Tensor | None = None
     steps: int = 0
     planned_at: int = 0
-    training: Plan | None = None
-    reporting: Plan | None = None
-    num_directions: Tensor | None = None
-    rows: Rows | None = None
+    num_directions: Tensor | None = None  # of the reporting plan
+
+    def weight_like(self, shortfall: Tensor) -> Tensor:
+        if self.weight is None or self.weight.shape != shortfall.shape:
+            return torch.full_like(shortfall, multiplier.INITIAL_WEIGHT)
+        return self.weight.to(shortfall)
 
 
 class ChanceConstraint(nn.Module):
@@ -67,43 +71,58 @@ class ChanceConstraint(nn.Module):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self._configure(shape_constraints, domain, points, level, joint, seed)
+        self._reset(Specification.checked(shape_constraints, domain, points, level, joint, seed))
 
-    def _configure(self, shapes: Any, domain: Any, points: Any, level: float, joint: bool, seed: int) -> None:
-        if domain is not None and points is not None:
-            raise ValueError("ChanceConstraint got both a domain and points; expected one. Drop the other.")
-        self.shape_constraints = as_shapes(shapes)
-        if not self.shape_constraints:
-            raise ValueError("shape_constraints is empty; expected at least one shape, such as Bounded(lower=0).")
-        self.domain = None if domain is None else as_box(domain, "domain").clone()
-        self._given_points = None if points is None else as_points(points, "points").detach().clone()
-        self.level = as_fraction(level, "level", 0.95)
-        self.joint = bool(joint)
-        self.seed = as_integer(seed, "seed")
-        self._progress = _Progress()
-        self._requirement_without_model()
+    def _reset(self, specification: Specification) -> None:
+        self._specification = specification
+        self._progress = Progress(Tracker(specification, search.TRAINING), Tracker(specification, search.REPORTING))
+
+    @property
+    def shape_constraints(self) -> tuple[Shape, ...]:
+        return self._specification.shapes
+
+    @property
+    def domain(self) -> Tensor | None:
+        return self._specification.domain
+
+    @property
+    def level(self) -> float:
+        return self._specification.level
+
+    @property
+    def joint(self) -> bool:
+        return self._specification.joint
+
+    @property
+    def seed(self) -> int:
+        return self._specification.seed
 
     @property
     def points(self) -> Tensor:
-        """The given points, or the `q x d` points most recently chosen in the domain."""
-        if self._given_points is not None:
-            return self._given_points
-        plan = self._progress.training or self._progress.reporting
-        requirement = self._requirement_without_model() if plan is None else plan.requirement
-        rows = self._progress.rows or design.coarse_rows(requirement)
-        linear = [shape.points.to(rows.points) for shape in self.shape_constraints if isinstance(shape, LinearInequality)]
-        return torch.cat([rows.points, *linear]).to(requirement.dtype).unique(dim=0)
+        """The given points; or, on a domain, the `q x d` points that training uses, or else that `probability` did."""
+        specification, plan = self._specification, self._progress.training.plan or self._progress.reporting.plan
+        if specification.points is not None:
+            return specification.points
+        requirement = specification.requirement(specification.implied_layout()) if plan is None else plan.requirement
+        points = (design.coarse_rows(requirement) if plan is None else plan.rows).points
+        linear = [shape.points.to(points) for shape in specification.shapes if isinstance(shape, LinearInequality)]
+        return torch.cat([points, *linear]).to(requirement.dtype).unique(dim=0)
 
     def probability(self, model: Any) -> Tensor:
         """The SRD estimate of the probability that the model's posterior has the shapes, one per batch member.
 
         Gradients flow to the model's parameters and targets, and to the limits. The model may be in either mode.
         """
+        progress = self._progress
         with open_posterior(model) as posterior:
-            plan, snapshot = self._reporting_plan(posterior)
+            # Points, basis and directions are kept for a model that has barely moved, which makes the estimate smooth.
+            plan = progress.reporting.usable_plan(posterior)
+            if plan is None or plan.drift(snapshot := plan.snapshot(posterior)) > _REUSE_DRIFT:
+                plan, progress.num_directions = progress.reporting.replan(posterior, self.seed, afresh=True), None
+                snapshot = plan.snapshot(posterior)
         if not self.joint:
             return snapshot.margins.log_probability().amin(-1).exp().to(posterior.dtype)
-        value, self._progress.num_directions = plan.joint_probability(snapshot, self._progress.num_directions, self.seed)
+        value, progress.num_directions = plan.joint_probability(snapshot, progress.num_directions, self.seed)
         return value.to(posterior.dtype)
 
     def penalty(self, model: Any) -> Tensor:
@@ -112,26 +131,25 @@ class ChanceConstraint(nn.Module):
         Between calls to `step` it is a fixed, smooth function of the model's parameters.
         """
         with open_posterior(model) as posterior:
-            missing, _ = self._shortfall(posterior)
-        return multiplier.penalty(missing, self._weight(missing)).to(posterior.dtype)
+            shortfall, _, _ = self._progress.training.shortfall(posterior)
+        return multiplier.penalty(shortfall, self._progress.weight_like(shortfall)).to(posterior.dtype)
 
     @torch.no_grad()
     def step(self, model: Any) -> None:
         """Adapt the penalty's weight, root basis and points to the model. Call it after each optimiser step."""
         progress = self._progress
         with open_posterior(model) as posterior:
-            missing, snapshot = self._shortfall(posterior)
-            progress.weight = multiplier.updated(self._weight(missing), missing)
+            shortfall, plan, snapshot = progress.training.shortfall(posterior)
+            progress.weight = multiplier.updated(progress.weight_like(shortfall), shortfall)
             progress.steps += 1
-            assert progress.training is not None
-            age = progress.steps - progress.planned_at
-            if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and progress.training.drift(snapshot) > _REPLAN_DRIFT):
-                self._replan(posterior)
+            age, seed = progress.steps - progress.planned_at, derived_seed(self.seed, 5, progress.steps)
+            if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and plan.drift(snapshot) > _REPLAN_DRIFT):
+                progress.training.replan(posterior, seed)
+                progress.planned_at = progress.steps
             elif self.joint:
                 # Mirroring columns of the root makes the directions new, so the optimiser cannot overfit them.
                 basis = snapshot.basis()
-                signs = fixed_normals(basis.shape[-1], 1, derived_seed(self.seed, 5, progress.steps), basis.device).sign()
-                progress.training = progress.training.with_basis(basis * signs.T)
+                progress.training.plan = plan.with_basis(basis * random_signs(basis.shape[-1], seed).to(basis))
 
     def verify(self, model: Any, *, num_samples: int = 100_000, seed: int | None = None) -> Verification:
         """Check the probability by plain Monte Carlo: fresh draws, no truncation and, on a domain, finer points.
@@ -147,65 +165,36 @@ class ChanceConstraint(nn.Module):
         num_samples = as_integer(num_samples, "num_samples", 1)
         seed = self.seed if seed is None else as_integer(seed, "seed")
         with open_posterior(model) as posterior:
-            plan, _ = search.make_plan(posterior, self._requirement(posterior), search.REPORTING, joint=self.joint, seed=seed)
+            plan = Tracker(self._specification, search.TRAINING).replan(posterior, derived_seed(seed, 6))
             return verification.verify(posterior, plan, joint=self.joint, num_samples=num_samples, seed=seed)
 
     def extra_repr(self) -> str:
         return f"{list(self.shape_constraints)}, level={self.level}, joint={self.joint}"
 
-    def _requirement(self, posterior: Posterior) -> Requirement:
-        like = posterior.anchors.new_empty(0, dtype=posterior.dtype)
-        return Requirement(
-            self.shape_constraints, self.domain, self._given_points, posterior.num_inputs, posterior.num_outputs, like
-        )
+    def _resume_from(self, plan: Plan | None, weight: Tensor | None) -> None:
+        """Carry on from the end of a fit, or from a saved state."""
+        self._progress.training.plan, self._progress.weight = plan, weight
 
-    def _requirement_without_model(self) -> Requirement:
-        """Checks all that can be checked before a model is known."""
-        places = [self.domain, self._given_points]
-        for shape in self.shape_constraints:
-            places += [getattr(shape, "points", None), shape.region and as_box(shape.region, "region", allow_infinite=True)]
-        like = next((place for place in places if place is not None), torch.empty(1))
-        named = [torch.tensor(shape.output or 0, device="cpu").max() for shape in self.shape_constraints]
-        return Requirement(self.shape_constraints, self.domain, self._given_points, like.shape[-1], int(max(named)) + 1, like)
+    def _entries(self) -> dict[str, Tensor]:
+        progress = self._progress
+        return {
+            "format_version": torch.tensor(saving.FORMAT_VERSION),
+            "specification": saving.save_specification(self._specification),
+            "weight": torch.empty(0) if progress.weight is None else progress.weight,
+            "steps": torch.tensor([progress.steps, progress.planned_at]),
+            **saving.save_plan(progress.training.plan),
+        }
 
-    def _fits(self, plan: Plan | None, posterior: Posterior) -> bool:
-        return (
-            plan is not None
-            and plan.requirement.layout == (posterior.num_inputs, posterior.num_outputs, posterior.dtype, posterior.device)
-            and plan.exponent.shape == search.batch_shape_of(posterior, plan.requirement)
-        )
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: entry for name, entry in self._entries().items()})
 
-    def _reporting_plan(self, posterior: Posterior) -> tuple[Plan, Snapshot]:
-        """A plan made for this model, or for one so close that the estimate stays smooth between them."""
-        progress, plan = self._progress, self._progress.reporting
-        if plan is not None and self._fits(plan, posterior):
-            snapshot = plan.snapshot(posterior)
-            if plan.drift(snapshot) < _REUSE_DRIFT:
-                return plan, snapshot
-        plan, _ = search.make_plan(posterior, self._requirement(posterior), search.REPORTING, joint=self.joint, seed=self.seed)
-        progress.reporting, progress.rows, progress.num_directions = plan, plan.rows, None
-        return plan, plan.snapshot(posterior)
-
-    def _replan(self, posterior: Posterior) -> Plan:
-        progress, plan = self._progress, self._progress.training
-        previous = plan.rows if plan is not None and self._fits(plan, posterior) else None
-        seed = derived_seed(self.seed, 6, progress.steps)
-        plan, _ = search.make_plan(
-            posterior, self._requirement(posterior), search.TRAINING, joint=self.joint, seed=seed, previous=previous
-        )
-        progress.training, progress.rows, progress.planned_at = plan, plan.rows, progress.steps
-        return plan
-
-    def _shortfall(self, posterior: Posterior) -> tuple[Tensor, Snapshot]:
-        plan = self._progress.training
-        if plan is None or not self._fits(plan, posterior):
-            plan = self._replan(posterior)
-        snapshot = plan.snapshot(posterior)
-        return shortfall(plan, snapshot, self.level, joint=self.joint, seed=self.seed), snapshot
-
-    def _weight(self, like: Tensor) -> Tensor:
-        weight = self._progress.weight
-        return torch.full_like(like, multiplier.INITIAL_WEIGHT) if weight is None or weight.shape != like.shape else weight.to(like)
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
+        if saved := saving.take_entries(state_dict, prefix, self._entries(), reports[0]):
+            self._reset(saving.load_specification(saved["specification"], self._specification))
+            weight = saved["weight"].clone() if saved["weight"].numel() else None
+            self._resume_from(saving.load_plan(saved, self._specification), weight)
+            self._progress.steps, self._progress.planned_at = map(int, saved["steps"])
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
 
 
 def check_constraint(chance_constraint: Any, num_inputs: int) -> None:
@@ -215,7 +204,7 @@ def check_constraint(chance_constraint: Any, num_inputs: int) -> None:
             f"chance_constraint is a {type(chance_constraint).__name__}; expected a ChanceConstraint, such as "
             "ChanceConstraint(Bounded(lower=0), domain=(0, 1))."
         )
-    if (own := chance_constraint._requirement_without_model().layout[0]) != num_inputs:
+    if (own := chance_constraint._specification.implied_layout().num_inputs) != num_inputs:
         raise ValueError(
             f"The constraint's domain or points have {own} input(s), but the model has {num_inputs}. A domain is "
             f"2 x {num_inputs}, lower row then upper row, and points are q x {num_inputs}."

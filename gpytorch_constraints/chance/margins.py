@@ -18,6 +18,7 @@ class Margins(NamedTuple):
     below: Tensor
     above: Tensor
     sd: Tensor
+    rounding: Tensor  # the share of the variance that may be rounding
 
     @property
     def distance(self) -> Tensor:
@@ -32,6 +33,9 @@ class Margins(NamedTuple):
 
     def take(self, index: Tensor) -> "Margins":
         return Margins(*(part[..., index] for part in self))
+
+    def detach(self) -> "Margins":
+        return Margins(*(part.detach() for part in self))
 
     def walls(self, reach: Tensor | float, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """The nearest limits within `reach` of any batch member, as `sign * row <= distance`: row, sign, distance."""
@@ -59,7 +63,8 @@ def joint_margins(posterior: Posterior, rows: Functionals, lower: Tensor, upper:
     scale = torch.where(fixed, 0.0, 1 / sd)
     correlation = covariance * (scale.unsqueeze(-1) * scale.unsqueeze(-2))
     identity = torch.eye(len(rows), dtype=torch.bool, device=sd.device)
-    return Margins(standardise(lower, -1), standardise(upper, 1), sd), correlation.masked_fill(identity, 1.0)
+    margins = Margins(standardise(lower, -1), standardise(upper, 1), sd, rounding / sd.detach().square())
+    return margins, correlation.masked_fill(identity, 1.0)
 
 
 def separate_margins(posterior: Posterior, rows: Functionals, lower: Tensor, upper: Tensor) -> Margins:

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import AddedLossTerm
 from gpytorch.models import ExactGP
 from torch import Tensor, nn
 
 from ..evaluation import exact_algebra
 from ..inputs import as_points, as_training_data
+from . import saving
 from .constraint import ChanceConstraint, check_constraint
 
 PENALTY_TERM = "chance_penalty"
@@ -72,6 +74,23 @@ class ChanceConstrainedGP(ExactGP):
             getattr(self.likelihood, "num_tasks", None),
         )
         super().set_train_data(x.to(current), y.to(current), strict)
+
+    def _entries(self) -> dict[str, Tensor]:
+        entries = {"train_x": self.train_inputs[0], "train_y": self.train_targets}
+        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):  # data too, which GPyTorch does not save
+            entries["train_noise"] = self.likelihood.noise_covar.noise
+        return {"format_version": torch.tensor(saving.FORMAT_VERSION), **entries}
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: entry.detach() for name, entry in self._entries().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
+        if saved := saving.take_entries(state_dict, prefix, self._entries(), reports[0]):
+            self.set_train_data(saved["train_x"].clone(), saved["train_y"].clone(), strict=False)
+            if "train_noise" in saved:
+                self.likelihood.noise_covar.noise = saved["train_noise"].to(self.train_targets, copy=True)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
 
 
 class _Penalty(AddedLossTerm):

@@ -25,7 +25,7 @@ class Snapshot(NamedTuple):
     correlation: Tensor
 
     def detach(self) -> "Snapshot":
-        return Snapshot(Margins(*(part.detach() for part in self.margins)), self.correlation.detach())
+        return Snapshot(self.margins.detach(), self.correlation.detach())
 
     def signature(self) -> Tensor:
         """Numbers of order one that change whenever the rows' distribution or limits do."""

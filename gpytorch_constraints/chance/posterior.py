@@ -15,9 +15,11 @@ from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import LowRankRootAddedDiagLinearOperator
 from torch import Tensor
 
+from ..errors import NonFiniteError
 from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
 from ..inputs import as_tensor
 from .functionals import Functionals, concatenate_points
+from .requirement import Layout
 
 _EPS = torch.finfo(torch.float64).eps
 
@@ -98,6 +100,7 @@ class Posterior:
         self._tasks = prior.event_shape[1:].numel()
         self.batch_shape = batch_shape[:-1] if self._outputs_in_batch else batch_shape
         self.num_outputs = batch_shape[-1] if self._outputs_in_batch else self._tasks
+        self.layout = Layout(self.num_inputs, self.num_outputs, self.dtype, self.device)
 
     def _condition(self, prior: MultivariateNormal) -> torch.Size:
         as_tensor(self._train_x, "The model's train_x")
@@ -121,7 +124,7 @@ class Posterior:
             smooth = rows.is_derivative | rows.is_derivative.unsqueeze(-1)
             covariance = torch.where(smooth, self.cross_covariance(rows, rows), covariance)
         if not (mean.detach().sum() + covariance.detach().sum()).isfinite():
-            raise ValueError(
+            raise NonFiniteError(
                 "The model's posterior is NaN or infinite at the constraint points. Check its parameters, and that "
                 "its mean and kernel are defined throughout the domain."
             )

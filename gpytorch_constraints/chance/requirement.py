@@ -17,6 +17,15 @@ _MAX_DOMAIN_INPUTS = 10
 _MAX_ROWS = 10_000
 
 
+class Layout(NamedTuple):
+    """What the rows depend on in a model."""
+
+    num_inputs: int
+    num_outputs: int
+    dtype: torch.dtype
+    device: torch.device
+
+
 @dataclass(frozen=True)
 class Family:
     """The rows of one shape along one axis of one output: one row for each point of `box`."""
@@ -51,17 +60,9 @@ class Requirement:
     Wherever `linear` is true, the rows of each `LinearInequality` follow the given rows.
     """
 
-    def __init__(
-        self,
-        shapes: Sequence[sh.Shape],
-        domain: Tensor | None,
-        points: Tensor | None,
-        num_inputs: int,
-        num_outputs: int,
-        like: Tensor,
-    ) -> None:
-        self.device, self.dtype = like.device, like.dtype
-        self.layout = (num_inputs, num_outputs, like.dtype, like.device)
+    def __init__(self, shapes: Sequence[sh.Shape], domain: Tensor | None, points: Tensor | None, layout: Layout) -> None:
+        self.layout = layout
+        num_inputs, num_outputs, self.dtype, self.device = layout
         self.points = None if points is None else as_points(self._own(points), "points", num_inputs)
         whole = self._own(torch.tensor([[-math.inf], [math.inf]], device="cpu")).expand(2, num_inputs)
         self.domain = whole if domain is None else self._box(domain, "domain", num_inputs)

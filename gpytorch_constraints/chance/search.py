@@ -27,14 +27,15 @@ class Effort(NamedTuple):
     missed_share: float  # of the draws that break the shape
 
 
+SCOUTING = Effort(added_rows=64, rounds=2, draws=1024, missed_share=0.1)
 TRAINING = Effort(added_rows=256, rounds=4, draws=4096, missed_share=0.03)
-REPORTING = Effort(added_rows=1024, rounds=10, draws=16384, missed_share=0.01)
+REPORTING = Effort(added_rows=1024, rounds=10, draws=8192, missed_share=0.01)
 
 
 @torch.no_grad()
 def make_plan(
     posterior: Posterior, requirement: Requirement, effort: Effort, *, joint: bool, seed: int, previous: Rows | None = None
-) -> tuple[Plan, Snapshot]:
+) -> Plan:
     """Choose rows, steps and basis for the model as it is. The riskiest of the `previous` rows are kept."""
     rows = design.coarse_rows(requirement)
     batch_shape = batch_shape_of(posterior, requirement)
@@ -68,14 +69,15 @@ def make_plan(
             row, sign, distance = margins.walls(_reach(snapshot.margins), _MOST_CANDIDATES)
             used, position = row.unique(return_inverse=True)
             root = _extend_root(posterior, candidate_functionals[used], margins.sd[..., used], functionals, snapshot, basis)
-            exponent, catches = _missed(snapshot, basis, root[..., position, :] * sign.unsqueeze(-1), distance, effort, round_seed)
+            walls = _Walls(root[..., position, :] * sign.unsqueeze(-1), distance, margins.rounding[..., row])
+            exponent, catches = _missed(snapshot, basis, walls, effort, round_seed)
             best = catches.topk(min(int((catches > 0).sum()), max(32, len(rows.family) // 2))).indices
             additions = torch.cat([additions, row[best]])
         additions = additions[: max(0, most_rows - len(rows.family))]
         if not len(additions) or attempt == effort.rounds - 1:
             break
         rows = _distinct(join([rows, candidates.take(additions)]))
-    return Plan(requirement, rows, steps, basis, exponent, snapshot.signature()), snapshot
+    return Plan(requirement, rows, steps, basis, exponent, snapshot.signature())
 
 
 def batch_shape_of(posterior: Posterior, requirement: Requirement) -> torch.Size:
@@ -101,27 +103,44 @@ def _extend_root(
     size = max(32, 2 * _ENTRIES // snapshot.margins.sd.numel())
     parts = torch.arange(len(new), device=basis.device).split(size)
     root = torch.cat([posterior.cross_covariance(new[part], known) @ to_coordinates for part in parts], -2)
-    root = root / new_sd.unsqueeze(-1)
-    return root / torch.linalg.vector_norm(root, dim=-1, keepdim=True).clamp_min(1)
+    return root / new_sd.unsqueeze(-1)
 
 
-def _missed(
-    snapshot: Snapshot, basis: Tensor, normals: Tensor, distance: Tensor, effort: Effort, seed: int
-) -> tuple[Tensor, Tensor]:
+class _Walls(NamedTuple):
+    """The limits `normals @ w <= distance`, in the root's coordinates `w`."""
+
+    normals: Tensor
+    distance: Tensor
+    rounding: Tensor
+
+    def unexplained(self) -> Tensor:
+        return (1 - self.normals.square().sum(-1) - 2 * self.rounding).clamp_min(0)
+
+    def scaled(self, noise_variance: Tensor | float) -> Tensor:
+        """The normals as float32 columns that give unit variance together with the noise."""
+        length = self.normals.square().sum(-1).clamp_min(1e-30)
+        return (self.normals * ((1 - noise_variance) / length).sqrt().unsqueeze(-1)).float().mT
+
+
+def _missed(snapshot: Snapshot, basis: Tensor, candidates: _Walls, effort: Effort, seed: int) -> tuple[Tensor, Tensor]:
     """The plan's exponent, and for each candidate wall the number of missed draws that it catches best."""
-    batch_shape, rank = basis.shape[:-2], basis.shape[-1]
-    generator = torch.Generator().manual_seed(seed)
-    size = min(1024, max(64, 2 ** (_ENTRIES // distance.numel()).bit_length()))
-    draws = torch.randn(effort.draws, rank, generator=generator, dtype=torch.float32, device="cpu").to(basis.device)
-    # What the rows do not determine is drawn independently at each candidate, which errs on the safe side.
-    noise = torch.randn(size, distance.shape[-1], generator=generator, dtype=torch.float32, device="cpu").to(basis.device)
-    unexplained = (1 - normals.square().sum(-1)).clamp_min(0).sqrt()
-    offset = noise * unexplained.unsqueeze(-2).float() - distance.unsqueeze(-2).float()
+    row, sign, distance = snapshot.margins.walls(_reach(snapshot.margins), _MOST_CANDIDATES)
+    own = _Walls((snapshot.correlation[..., row, :] @ basis) * sign.unsqueeze(-1), distance, snapshot.margins.rounding[..., row])
+    # What the rows leave open at a candidate, beyond the root's own truncation, is drawn independently there. That
+    # errs on the safe side.
+    riskiest = distance < distance.amin(-1, keepdim=True).clamp_min(2) + 1.5
+    noise_variance = (candidates.unexplained() - (own.unexplained() * riskiest).amax(-1, keepdim=True)).clamp_min(0)
 
-    row, sign, own_distance = snapshot.margins.walls(_reach(snapshot.margins), _MOST_CANDIDATES)
-    own = ((snapshot.correlation[..., row, :] @ basis) * sign.unsqueeze(-1)).float().mT
-    normals, own_distance = normals.float().mT, own_distance.unsqueeze(-2).float()
-    seen = torch.cat([(part @ own).sub_(own_distance).amax(-1) for part in draws.split(size)], -1)
+    generator = torch.Generator().manual_seed(seed)
+    size = min(1024, max(64, 2 ** (_ENTRIES // candidates.distance.numel()).bit_length()))
+    draws, noise = (
+        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(basis.device)
+        for shape in ((effort.draws, basis.shape[-1]), (size, noise_variance.shape[-1]))
+    )
+    normals, offset = own.scaled(0.0), -distance.unsqueeze(-2).float()
+    seen = torch.cat([(part @ normals).add_(offset).amax(-1) for part in draws.split(size)], -1)
+    normals = candidates.scaled(noise_variance)
+    offset = noise * noise_variance.sqrt().unsqueeze(-2).float() - candidates.distance.unsqueeze(-2).float()
     found = [(part @ normals).add_(offset).max(-1) for part in draws.split(size)]
     unseen, wall = (torch.cat(part, -1) for part in zip(*found, strict=True))
 
@@ -135,7 +154,7 @@ def _missed(
     # Peaks narrow as they rise, so the share that falls between points grows with the squared distance.
     nearest = snapshot.margins.distance.amin(-1).clamp(1, 6)
     excess = excess.clamp_min(0) * (nearest / (nearest + shift.clamp_max(0)).clamp_min(1)).square().clamp_max(2)
-    matters = (shift < 1) & (shift > -3)  # otherwise the probability is 0 or 1 on any points
+    matters = (shift < 1) & (shift > -1.75)  # otherwise the probability is 0 or 1 on any points
     excess = excess * matters
     unsettled = (excess > effort.missed_share).unsqueeze(-1)
-    return (1 + excess).view(batch_shape), wall[missed & unsettled].bincount(minlength=distance.shape[-1])
+    return 1 + excess, wall[missed & unsettled].bincount(minlength=noise.shape[-1])

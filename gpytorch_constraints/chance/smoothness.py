@@ -40,19 +40,25 @@ def _converged_step(posterior: Posterior, requirement: Requirement, number: int,
     ladder = 2.0 ** (math.floor(math.log2(width / 8)) - torch.arange(_RUNGS, dtype=data.dtype, device=data.device))
     repeated = probes.take(torch.arange(count, device=data.device).repeat(_RUNGS_AT_ONCE))
     limits = requirement.limits(repeated, posterior.batch_shape, linear=False)
-    distances, log_sds = [], []
+    found = []
     for rungs in ladder.split(_RUNGS_AT_ONCE):
         steps = [rungs.repeat_interleave(count)] * len(requirement.families)
         margins = separate_margins(posterior, requirement.functionals(repeated, steps, linear=False), *limits)
-        distances.append((margins.distance / 3).asinh().view(-1, _RUNGS_AT_ONCE, count))
-        log_sds.append(margins.sd.log().view(-1, _RUNGS_AT_ONCE, count))
-        distance, log_sd = torch.cat(distances, 1), torch.cat(log_sds, 1)
-        growth = log_sd.diff(dim=1).where(distance[:, 1:] < 30, 0.0)  # a row that holds for certain needs no variance
-        error = torch.maximum(growth.abs(), distance.diff(dim=1).abs()).amax((0, 2))
+        found.append(torch.stack([(margins.distance / 3).asinh(), margins.sd.log(), margins.rounding]))
+        distance, log_sd, rounding = torch.cat(found, -1).view(3, -1, len(found) * _RUNGS_AT_ONCE, count)
+        # A row that holds for certain even at the longest step, as a line's curvature does, needs no variance.
+        uncertain = distance[:, :1] < 30
+        growth, rounding = log_sd.diff(dim=1) * uncertain, rounding * uncertain
+        change = torch.maximum(growth.abs(), distance.diff(dim=1).abs() * uncertain)
+        # Rounding acts as white noise, whose effect on a maximum goes with its standard deviation.
+        error = torch.maximum(change, rounding[:, :-1].sqrt() / 3).amax((0, 2))
         if (error < _TOLERANCE).any():
             return ladder[(error < _TOLERANCE).int().argmax()]
+        if rounding[:, -1].max() > 0.5:
+            break
     # Halving the step multiplies the spread of a difference by 2^(order - nu) when the paths are too rough.
-    if growth.mean(-1).amin(-1).max() > 0.25:
+    trusted = rounding[:, 1:].amax((0, 2)) < 1e-2
+    if trusted.sum() > 4 and growth[:, trusted].mean(-1).amin(-1).max() > 0.25:
         raise _too_rough(family, "the variance of that derivative grows without limit")
     return ladder[error.argmin()]
 

@@ -6,6 +6,7 @@ from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
 _ENTRIES = 2**19
+_CERTAIN = 6.0  # standard deviations that a normal exceeds with probability 1e-9
 
 
 def full_root(correlation: Tensor) -> Tensor:
@@ -21,12 +22,23 @@ def full_root(correlation: Tensor) -> Tensor:
 
 
 def count_below(root: Tensor, limit: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
-    """How many of `num_samples` draws have `root @ w <= limit` in every row."""
-    root, limit = root.float().T.contiguous(), limit.float()
-    size = max(512, _ENTRIES // len(limit)) * (1 if root.device.type == "cpu" else 64)
+    """How many of `num_samples` draws have `root @ w <= limit` in every row. The root's rows have unit length.
+
+    The first columns settle most draws, so the later entries of `w` are drawn only where they could change the verdict.
+    """
+    remaining = torch.nn.functional.pad(root.square().flip(-1).cumsum(-1).flip(-1).sqrt(), (0, 1))
+    widths = sorted({int((remaining.amax(0) > sd).sum()) for sd in (0.1, 0.01, 0.0)} - {0})
+    root = root.float().T.contiguous()
+    size = max(256, _ENTRIES // len(limit)) * (1 if root.device.type == "cpu" else 64)
     count = limit.new_zeros((), dtype=torch.long)
-    for done in range(0, num_samples, size):
-        shape = (min(size, num_samples - done), len(root))
-        draws = torch.randn(shape, generator=generator, dtype=root.dtype, device=root.device)
-        count += ((draws @ root).sub_(limit).amax(-1) <= 0).sum()
+    for done in range(0, num_samples, 64 * size):
+        draws = root.new_empty(min(64 * size, num_samples - done), 0)
+        for width in widths:
+            more = torch.randn(len(draws), width - draws.shape[1], generator=generator, dtype=root.dtype, device=root.device)
+            draws = torch.cat([draws, more], -1)
+            doubt = _CERTAIN * remaining[:, width]
+            offset = (doubt - limit).float()
+            excess = torch.cat([torch.addmm(offset, part, root[:width]).amax(-1) for part in draws.split(size)])
+            count += (excess <= 0).sum()
+            draws = draws[(excess > 0) & (excess <= 2 * doubt.max())]
     return count

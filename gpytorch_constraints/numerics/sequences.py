@@ -41,6 +41,10 @@ def fixed_normals(size: int, count: int, stream: int, device: torch.device) -> T
         return torch.from_numpy(np.random.default_rng(stream).standard_normal((count, size))).T.to(device)
 
 
+def random_signs(count: int, seed: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(seed).choice([-1.0, 1.0], count))
+
+
 def derived_seed(*keys: int) -> int:
     """A seed for the independent stream that the keys name."""
     return int(np.random.SeedSequence(keys).generate_state(1)[0])
