@@ -11,6 +11,7 @@ from tqdm import tqdm
 from .chance.constraint import ChanceConstraint
 from .chance.mll import ChanceConstrainedMLL
 from .chance.model import ChanceConstrainedGP
+from .chance.multiplier import Multiplier
 from .evaluation import restored_on_failure
 from .fitting.constrained import ConstrainedFit
 from .fitting.objective import Objective
@@ -24,7 +25,7 @@ def fit_mll(
     *,
     train_x: Any = None,
     train_y: Any = None,
-    num_restarts: int = 4,
+    num_restarts: int = 5,
     max_iterations: int = 500,
     seed: int = 0,
     progress: bool = True,
@@ -81,7 +82,7 @@ def fit_mll(
                 unconstrained_training_error=free.training_error,
                 likelihood_cost=(result.loss - free.loss) * objective.num_observations,
             )
-            chance._resume_from(plan, multiplier.expand(check.value.numel()).reshape(check.value.shape))
+            chance._resume_from(plan, Multiplier.settled(multiplier, check.value.shape))
         objective.write(outcome.x)
     mll.eval()
     return result

@@ -1,5 +1,6 @@
 """The chance constraint that users hold."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from ..inputs import as_integer
 from ..numerics.sequences import derived_seed, random_signs
 from ..shapes import LinearInequality, Shape
-from . import design, multiplier, saving, search, verification
+from . import design, saving, search, verification
+from .multiplier import Multiplier
 from .plan import Plan
 from .posterior import open_posterior
 from .specification import Specification
@@ -28,15 +30,15 @@ class Progress:
 
     training: Tracker
     reporting: Tracker
-    weight: Tensor | None = None
+    multiplier: Multiplier | None = None
     steps: int = 0
     planned_at: int = 0
     num_directions: Tensor | None = None  # of the reporting plan
 
-    def weight_like(self, shortfall: Tensor) -> Tensor:
-        if self.weight is None or self.weight.shape != shortfall.shape:
-            return torch.full_like(shortfall, multiplier.INITIAL_WEIGHT)
-        return self.weight.to(shortfall)
+    def multiplier_for(self, shortfall: Tensor) -> Multiplier:
+        if self.multiplier is None or self.multiplier.weight.shape != shortfall.shape:
+            return Multiplier.initial(shortfall)
+        return Multiplier(*(part.to(shortfall) for part in self.multiplier))
 
 
 class ChanceConstraint(nn.Module):
@@ -132,15 +134,29 @@ class ChanceConstraint(nn.Module):
         """
         with open_posterior(model) as posterior:
             shortfall, _, _ = self._progress.training.shortfall(posterior)
-        return multiplier.penalty(shortfall, self._progress.weight_like(shortfall)).to(posterior.dtype)
+        return self._progress.multiplier_for(shortfall).penalty(shortfall).to(posterior.dtype)
 
     @torch.no_grad()
     def step(self, model: Any) -> None:
-        """Adapt the penalty's weight, root basis and points to the model. Call it after each optimiser step."""
+        """Adapt the penalty's weight, root basis and points to the model. Call it after each optimiser step.
+
+        It also clamps parameters whose bounds GPyTorch leaves to the optimiser, as BoTorch's noise and lengthscale are.
+        """
         progress = self._progress
+        for _, parameter, bounds in model.named_parameters_and_constraints():
+            if bounds is not None and not bounds.enforced:
+                parameter.clamp_(bounds.lower_bound.to(parameter), bounds.upper_bound.to(parameter))
         with open_posterior(model) as posterior:
             shortfall, plan, snapshot = progress.training.shortfall(posterior)
-            progress.weight = multiplier.updated(progress.weight_like(shortfall), shortfall)
+            before = progress.multiplier_for(shortfall)
+            progress.multiplier = before.updated(shortfall)
+            if (progress.multiplier.is_hopeless & ~before.is_hopeless).any():
+                warnings.warn(
+                    f"The probability is still below the level {self.level} at the penalty's largest weight, so this "
+                    "loop is unlikely to reach it. Use fit_mll, which restarts, and raises if the level is out of reach.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
             progress.steps += 1
             age, seed = progress.steps - progress.planned_at, derived_seed(self.seed, 5, progress.steps)
             if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and plan.drift(snapshot) > _REPLAN_DRIFT):
@@ -171,16 +187,16 @@ class ChanceConstraint(nn.Module):
     def extra_repr(self) -> str:
         return f"{list(self.shape_constraints)}, level={self.level}, joint={self.joint}"
 
-    def _resume_from(self, plan: Plan | None, weight: Tensor | None) -> None:
+    def _resume_from(self, plan: Plan | None, multiplier: Multiplier | None) -> None:
         """Carry on from the end of a fit, or from a saved state."""
-        self._progress.training.plan, self._progress.weight = plan, weight
+        self._progress.training.plan, self._progress.multiplier = plan, multiplier
 
     def _entries(self) -> dict[str, Tensor]:
         progress = self._progress
         return {
             "format_version": torch.tensor(saving.FORMAT_VERSION),
             "specification": saving.save_specification(self._specification),
-            "weight": torch.empty(0) if progress.weight is None else progress.weight,
+            "multiplier": torch.empty(0) if progress.multiplier is None else torch.stack(progress.multiplier),
             "steps": torch.tensor([progress.steps, progress.planned_at]),
             **saving.save_plan(progress.training.plan),
         }
@@ -191,8 +207,8 @@ class ChanceConstraint(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
         if saved := saving.take_entries(state_dict, prefix, self._entries(), reports[0]):
             self._reset(saving.load_specification(saved["specification"], self._specification))
-            weight = saved["weight"].clone() if saved["weight"].numel() else None
-            self._resume_from(saving.load_plan(saved, self._specification), weight)
+            multiplier = Multiplier(*saved["multiplier"].clone()) if saved["multiplier"].numel() else None
+            self._resume_from(saving.load_plan(saved, self._specification), multiplier)
             self._progress.steps, self._progress.planned_at = map(int, saved["steps"])
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
 

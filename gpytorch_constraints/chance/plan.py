@@ -66,6 +66,10 @@ class Plan:
     def functionals(self) -> Functionals:
         return self.requirement.functionals(self.rows, self.steps, linear=True).with_distinct_sites()
 
+    @property
+    def planned_sd(self) -> Tensor:
+        return self.signature.chunk(3, -1)[1].exp()
+
     def snapshot(self, posterior: Posterior) -> Snapshot:
         limits = self.requirement.limits(self.rows, self.exponent.shape, linear=True)
         return Snapshot(*joint_margins(posterior, self.functionals, *limits))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.special import ndtri
 
+from .margins import Margins
 from .plan import Plan, Snapshot
 
 _DIRECTIONS = 2048
@@ -24,6 +25,16 @@ def shortfall(plan: Plan, snapshot: Snapshot, level: float, *, joint: bool, seed
     else:
         quantiles = ndtri(log_probability.exp().clamp(1e-12, 1 - 1e-12))
         probability = torch.special.ndtr(-_SOFT_MINIMUM * (-quantiles / _SOFT_MINIMUM).logsumexp(-1))
-    # When no ray meets the shape, the estimate is flat. The rows' own probabilities still point the way.
-    guide = (-log_probability.sum(-1)).log1p() * (1 - 2 * probability / level).clamp_min(0).square()
-    return score(probability.new_tensor(level), level) - score(probability, level) + guide
+    gate = (1 - 2 * probability / level).clamp_min(0).square()
+    guide = _guide(plan, snapshot.margins, log_probability)
+    return score(probability.new_tensor(level), level) - score(probability, level) + gate * guide
+
+
+def _guide(plan: Plan, margins: Margins, log_probability: Tensor) -> Tensor:
+    """When no ray has the shape the estimate is flat, but the rows' own probabilities still point the way.
+
+    They have one trap: as the lengthscale shrinks, a derivative drowns in its own spread and its probability rises to
+    a half. So derivatives also pay for their deficit in units that stay fixed.
+    """
+    deficit = (2 - margins.distance).clamp(0, 1e6) * margins.sd / plan.planned_sd * plan.functionals.is_derivative
+    return (-log_probability.sum(-1)).log1p() + 0.3 * deficit.square().sum(-1).log1p()

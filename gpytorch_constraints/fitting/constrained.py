@@ -66,19 +66,20 @@ class ConstrainedFit:
         settled = self._evaluate(unconstrained.x).excess < 0
         x = unconstrained.x
         if not settled.all():
-            starts = [unconstrained.x, *starts]
-            x, merit = best_of(self._scout(start, f"{number + 1}/{len(starts)}") for number, start in enumerate(starts))
+            # Gradual runs all pass near an unconstrained optimum, so one is enough. The others stay near their starts.
+            runs = [(unconstrained.x, True), *((start, False) for start in starts)]
+            x, merit = best_of(self._scout(*run, f"{number + 1}/{len(runs)}") for number, run in enumerate(runs))
             x = choose(settled | merit.isinf(), unconstrained.x, x)
         return self._finish(x)
 
-    def _scout(self, start: Tensor, label: str) -> tuple[Tensor, Tensor]:
+    def _scout(self, start: Tensor, gradual: bool, label: str) -> tuple[Tensor, Tensor]:
         """A short run on coarse points. Its merit is the loss, or far more if the level is not in sight."""
         self._bar.set_description(f"constraint, start {label}", refresh=False)
         try:
             self._replan(start, afresh=True)
         except BREAKDOWNS:
             return start, start.new_full((len(start),), math.inf)
-        optimiser = Optimiser(self._evaluate, start, ROUGH)
+        optimiser = Optimiser(self._evaluate, start, ROUGH, gradual=gradual)
         self._run(optimiser, min(SCOUTING_ITERATIONS, self._max_iterations), drift=1.5)
         loss, _, excess, _ = optimiser.current
         return optimiser.x, torch.where(excess < _NEARLY, loss + optimiser.multiplier * excess.clamp_min(0), 1e12 * (1 + excess))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..numerics.sequences import derived_seed, fixed_normals, sobol_points
 
 # The lengthscale as a share of the inputs' range, and the noise as a share of the targets' variance.
-_STARTS = ((0.3, 0.1), (1.0, 0.7), (0.1, 0.003), (3.0, 0.03))
+_STARTS = ((0.3, 0.1), (1.0, 0.7), (0.1, 0.003), (3.0, 0.03), (0.3, 3.0))
 _LOG_RANGE = 80.0
 
 

@@ -36,6 +36,9 @@ def choose(mask: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
 class Optimiser:
     """Call `advance` until `finished` is true for all members.
 
+    By default it makes straight for the nearest points that meet the inequality. If `gradual`, the multiplier is let up
+    slowly, so that the loss steers at first. The two often end in different optima.
+
     Attributes:
         x: The `members x size` iterates, in coordinates where 1 is a large step.
         current: The evaluation there.
@@ -43,13 +46,12 @@ class Optimiser:
         finished: Which members have stopped, at an optimum or at a point from which the inequality is out of reach.
     """
 
-    def __init__(self, evaluate: Callable[[Tensor], Evaluation], x: Tensor, tolerance: float) -> None:
+    def __init__(self, evaluate: Callable[[Tensor], Evaluation], x: Tensor, tolerance: float, *, gradual: bool = False) -> None:
         self._evaluate, self.x, self._tolerance = evaluate, x, tolerance
         self._steps = self._changes = x.new_zeros(len(x), 0, x.shape[-1])
         self._scale = x.new_ones(len(x))
         self._weight = x.new_zeros(len(x))
-        # The multiplier is let up slowly, so that the loss still steers while the inequality is far from met.
-        self._cap = x.new_full((len(x),), _FIRST_CAP)
+        self._cap = x.new_full((len(x),), _FIRST_CAP if gradual else _LAST_CAP)
         self._length = x.new_ones(len(x))
         self.finished = torch.zeros(len(x), dtype=torch.bool, device=x.device)
         self._slow = torch.zeros_like(self.finished, dtype=torch.long)
