@@ -56,7 +56,9 @@ def scratch_state(root: nn.Module, *, training: bool, values: Mapping[Tensor, Te
             for store in ("_parameters", "_buffers", "_added_loss_terms"):
                 if store in original:
                     state[store] = {name: convert(item) for name, item in original[store].items()}
-            if "_jitter_val" in original:  # a variational strategy's default follows its dtype, and is part of the model
+            if (
+                "_jitter_val" in original
+            ):  # a variational strategy's default follows its dtype, and is part of the model
                 state["_jitter_val"] = module.jitter_val
             # Set directly: BoTorch's `train` and `eval` also swap the training inputs.
             state["training"] = training

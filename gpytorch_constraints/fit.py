@@ -19,6 +19,8 @@ from .fitting.result import FitResult
 from .fitting.runs import Outcome, fit_unconstrained
 from .inputs import as_integer
 
+_QUIET_SECONDS = 3
+
 
 def fit_mll(
     mll: MarginalLogLikelihood,
@@ -60,7 +62,11 @@ def fit_mll(
     num_restarts, seed = as_integer(num_restarts, "num_restarts"), as_integer(seed, "seed")
     max_iterations = as_integer(max_iterations, "max_iterations", 1)
     plain, chance = _split(mll)
-    with restored_on_failure(mll), torch.enable_grad(), tqdm(delay=3, disable=not progress, leave=False, unit=" steps") as bar:
+    with (
+        restored_on_failure(mll),
+        torch.enable_grad(),
+        tqdm(delay=_QUIET_SECONDS, disable=not progress, leave=False, unit=" steps") as bar,
+    ):
         mll.train()
         objective = Objective(plain, train_x, train_y, seed)
         starts = [objective.coordinates.current(), *(objective.coordinates.start(n, seed) for n in range(num_restarts))]

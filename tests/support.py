@@ -143,10 +143,6 @@ def rising(draws):
     return draws.diff(dim=-1) >= 0
 
 
-def curving_up(draws):
-    return draws.diff(n=2, dim=-1) >= 0
-
-
 def both(*checks):
     return lambda draws: torch.cat([check(draws) for check in checks], -1)
 

@@ -13,7 +13,7 @@ from ..numerics.sequences import derived_seed, random_signs
 from ..shapes import LinearInequality, Shape
 from . import design, saving, search, verification
 from .multiplier import Multiplier
-from .plan import Plan
+from .plan import Plan, Snapshot
 from .posterior import open_posterior
 from .specification import Specification
 from .tracker import Tracker
@@ -21,6 +21,7 @@ from .verification import Verification
 
 _REUSE_DRIFT = 0.1
 _REPLAN_DRIFT = 0.7
+_REBASE_EVERY = 3
 _REPLAN_AFTER = (10, 100)  # steps: at the soonest, and at the latest
 
 
@@ -34,6 +35,8 @@ class Progress:
     steps: int = 0
     planned_at: int = 0
     num_directions: Tensor | None = None  # of the reporting plan
+    # The model's id and what `penalty` last saw of it, which spares `step` a posterior of its own.
+    latest: tuple[int, Tensor, Snapshot] | None = None
 
     def multiplier_for(self, shortfall: Tensor) -> Multiplier:
         if self.multiplier is None or self.multiplier.weight.shape != shortfall.shape:
@@ -133,7 +136,8 @@ class ChanceConstraint(nn.Module):
         Between calls to `step` it is a fixed, smooth function of the model's parameters.
         """
         with open_posterior(model) as posterior:
-            shortfall, _, _ = self._progress.training.shortfall(posterior)
+            shortfall, _, snapshot = self._progress.training.shortfall(posterior)
+        self._progress.latest = (id(model), shortfall.detach(), snapshot.detach())
         return self._progress.multiplier_for(shortfall).penalty(shortfall).to(posterior.dtype)
 
     @torch.no_grad()
@@ -143,29 +147,34 @@ class ChanceConstraint(nn.Module):
         It also clamps parameters whose bounds GPyTorch leaves to the optimiser, as BoTorch's noise and lengthscale are.
         """
         progress = self._progress
+        if progress.latest is None or progress.latest[0] != id(model):
+            self.penalty(model)
+        assert progress.latest is not None and progress.training.plan is not None
+        (_, shortfall, snapshot), plan, progress.latest = progress.latest, progress.training.plan, None
         for _, parameter, bounds in model.named_parameters_and_constraints():
             if bounds is not None and not bounds.enforced:
                 parameter.clamp_(bounds.lower_bound.to(parameter), bounds.upper_bound.to(parameter))
-        with open_posterior(model) as posterior:
-            shortfall, plan, snapshot = progress.training.shortfall(posterior)
-            before = progress.multiplier_for(shortfall)
-            progress.multiplier = before.updated(shortfall)
-            if (progress.multiplier.is_hopeless & ~before.is_hopeless).any():
-                warnings.warn(
-                    f"The probability is still below the level {self.level} at the penalty's largest weight, so this "
-                    "loop is unlikely to reach it. Use fit_mll, which restarts, and raises if the level is out of reach.",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
-            progress.steps += 1
-            age, seed = progress.steps - progress.planned_at, derived_seed(self.seed, 5, progress.steps)
-            if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and plan.drift(snapshot) > _REPLAN_DRIFT):
+
+        before = progress.multiplier_for(shortfall)
+        progress.multiplier = before.updated(shortfall)
+        if (progress.multiplier.is_hopeless & ~before.is_hopeless).any():
+            warnings.warn(
+                f"The probability is still below the level {self.level} at the penalty's largest weight, so this loop "
+                "is unlikely to reach it. Use fit_mll, which restarts, and raises if the level is out of reach.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+        progress.steps += 1
+        age, seed = progress.steps - progress.planned_at, derived_seed(self.seed, 5, progress.steps)
+        if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and plan.drift(snapshot) > _REPLAN_DRIFT):
+            with open_posterior(model) as posterior:
                 progress.training.replan(posterior, seed)
-                progress.planned_at = progress.steps
-            elif self.joint:
-                # Mirroring columns of the root makes the directions new, so the optimiser cannot overfit them.
-                basis = snapshot.basis()
-                progress.training.plan = plan.with_basis(basis * random_signs(basis.shape[-1], seed).to(basis))
+            progress.planned_at = progress.steps
+        elif self.joint:
+            # Mirroring columns of the root makes the directions new, so the optimiser cannot overfit them.
+            basis = snapshot.basis() if age % _REBASE_EVERY == 0 else plan.basis
+            progress.training.plan = plan.with_basis(basis * random_signs(basis.shape[-1], seed).to(basis))
 
     def verify(self, model: Any, *, num_samples: int = 100_000, seed: int | None = None) -> Verification:
         """Check the probability by plain Monte Carlo: fresh draws, no truncation and, on a domain, finer points.
@@ -189,7 +198,7 @@ class ChanceConstraint(nn.Module):
 
     def _resume_from(self, plan: Plan | None, multiplier: Multiplier | None) -> None:
         """Carry on from the end of a fit, or from a saved state."""
-        self._progress.training.plan, self._progress.multiplier = plan, multiplier
+        self._progress.training.plan, self._progress.multiplier, self._progress.latest = plan, multiplier, None
 
     def _entries(self) -> dict[str, Tensor]:
         progress = self._progress

@@ -30,7 +30,9 @@ def coarse_rows(requirement: Requirement) -> Rows:
     return join(parts)
 
 
-def fine_rows(requirement: Requirement, anchors: Tensor, rows: Rows, margins: Margins, seed: int, times: int = 1) -> Rows:
+def fine_rows(
+    requirement: Requirement, anchors: Tensor, rows: Rows, margins: Margins, seed: int, times: int = 1
+) -> Rows:
     """Fresh rows: all over each box, at the data, and around those of `rows` that are most at risk."""
     generator = torch.Generator().manual_seed(seed)
     data = anchors.reshape(-1, anchors.shape[-1])
@@ -65,7 +67,9 @@ def _neighbours(requirement: Requirement, rows: Rows, margins: Margins, count: i
     risk = 3 * torch.special.log_ndtr(-distance).softmax(-1) + (-20 * distance).softmax(-1)
     centres = rows.take(torch.multinomial(risk.sum(0).cpu(), count, True, generator=generator).to(risk.device))
     lower, upper = torch.stack([family.box for family in requirement.families])[centres.family].unbind(-2)
-    size, keep_face, move = torch.rand(3, *lower.shape, dtype=torch.float64, generator=generator, device="cpu").to(lower)
+    size, keep_face, move = torch.rand(3, *lower.shape, dtype=torch.float64, generator=generator, device="cpu").to(
+        lower
+    )
     shift = (upper - lower) * 10 ** (-0.5 - 2.5 * size[:, :1].square()) * (2 * move - 1)
     # Extremes favour faces and edges, so a point that lies on one mostly stays there.
     on_face = (centres.points == lower) | (centres.points == upper)
@@ -78,7 +82,9 @@ def _free_inputs(box: Tensor) -> int:
 
 
 def _corners(dimension: int) -> Tensor:
-    return (torch.arange(2**dimension, device="cpu").unsqueeze(-1) >> torch.arange(dimension, device="cpu") & 1).double()
+    return (
+        torch.arange(2**dimension, device="cpu").unsqueeze(-1) >> torch.arange(dimension, device="cpu") & 1
+    ).double()
 
 
 def _scattered(count: int, dimension: int, seed: int) -> Tensor:

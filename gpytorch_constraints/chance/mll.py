@@ -24,6 +24,7 @@ class ChanceConstrainedMLL(MarginalLogLikelihood):
         chance_constraint: The constraint on `mll.model`. In your own loop, call its `step` after each optimiser step.
 
     Example:
+        >>> import gpytorch, torch
         >>> from botorch.models import SingleTaskGP
         >>> from gpytorch_constraints import Increasing, fit_mll
         >>> x = torch.linspace(0, 1, 12, dtype=torch.float64).unsqueeze(-1)

@@ -30,6 +30,7 @@ class ChanceConstrainedGP(ExactGP):
         chance_constraint: The constraint on this model's posterior.
 
     Example:
+        >>> import gpytorch
         >>> from gpytorch_constraints import Bounded
         >>> class PositiveGP(ChanceConstrainedGP):
         ...     def __init__(self, x, y):
@@ -53,7 +54,11 @@ class ChanceConstrainedGP(ExactGP):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # NumPy and pandas data arrive as float64, while GPyTorch's modules start as float32.
-        if isinstance(value, nn.Module) and self.train_targets is not None and self.train_targets.dtype == torch.float64:
+        if (
+            isinstance(value, nn.Module)
+            and self.train_targets is not None
+            and self.train_targets.dtype == torch.float64
+        ):
             value.double()
         super().__setattr__(name, value)
 

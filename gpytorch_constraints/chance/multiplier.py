@@ -21,7 +21,7 @@ class Multiplier(NamedTuple):
     Attributes:
         weight: The penalty's slope at the aim.
         recent: A running mean of the shortfall.
-        jitter: A running mean square of its jumps above that mean.
+        jitter: A running mean square of its jumps into the penalty.
     """
 
     weight: Tensor
@@ -45,7 +45,7 @@ class Multiplier(NamedTuple):
 
     def _error(self, shortfall: Tensor) -> Tensor:
         """The distance past the aim, in widths. A loop may stop at any step, so the noisier it is the safer it aims."""
-        return (shortfall + (_SAFETY + 3 * self.jitter.sqrt()).clamp_max(_MOST_SAFETY)) / _WIDTH
+        return (shortfall + (_SAFETY + 4 * self.jitter.sqrt()).clamp_max(_MOST_SAFETY)) / _WIDTH
 
     def penalty(self, shortfall: Tensor) -> Tensor:
         """Zero well inside the level, quadratic around the aim, and linear far outside it."""
@@ -61,9 +61,12 @@ class Multiplier(NamedTuple):
         rise = (error + _LOOKAHEAD * trend.clamp_max(0) / _WIDTH).clamp(0, 1)
         # An idle penalty keeps some weight, so that it holds when the model comes back.
         fall = error.clamp(-1, 0) * ((error > -1) | (self.weight > _FIRST_WEIGHT))
-        weight = self.weight.where(error > 0, self.weight.clamp_max(_MOST_WEIGHT)) * torch.exp(_RISE * rise + _FALL * fall)
+        weight = self.weight.where(error > 0, self.weight.clamp_max(_MOST_WEIGHT)) * torch.exp(
+            _RISE * rise + _FALL * fall
+        )
+        relapse = jump.minimum((error + 1) * _WIDTH).clamp(0, 2) * (self.recent < _WIDTH)
         return Multiplier(
             weight.clamp(_LEAST_WEIGHT, _HOPELESS_WEIGHT),
             self.recent + trend,
-            torch.lerp(self.jitter, jump.clamp(0, 2).square(), 0.03).where(error > -2, self.jitter),
+            torch.lerp(self.jitter, relapse.square(), 0.04).where(error > -2, self.jitter),
         )

@@ -162,7 +162,9 @@ class Posterior:
         if self._exact:
             # Differencing comes before conditioning: the solve is then smaller, and its rounding is not amplified.
             to_data = left.apply(*left_map, joint_covariance[..., own, :start].to_dense())
-            from_data = to_data if own == other else right.apply(*right_map, joint_covariance[..., other, :start].to_dense())
+            from_data = (
+                to_data if own == other else right.apply(*right_map, joint_covariance[..., other, :start].to_dense())
+            )
             solved = self._solve(from_data.mT)
             mean, covariance = mean + to_data @ solved[..., :1], covariance - to_data @ solved[..., 1:]
 

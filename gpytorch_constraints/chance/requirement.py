@@ -60,7 +60,9 @@ class Requirement:
     Wherever `linear` is true, the rows of each `LinearInequality` follow the given rows.
     """
 
-    def __init__(self, shapes: Sequence[sh.Shape], domain: Tensor | None, points: Tensor | None, layout: Layout) -> None:
+    def __init__(
+        self, shapes: Sequence[sh.Shape], domain: Tensor | None, points: Tensor | None, layout: Layout
+    ) -> None:
         self.layout = layout
         num_inputs, num_outputs, self.dtype, self.device = layout
         self.points = None if points is None else as_points(self._own(points), "points", num_inputs)
@@ -156,7 +158,9 @@ class Requirement:
         for number, points in self._by_family(rows):
             family = self.families[number]
             parts.append(
-                functionals.derivatives(points, family.order, family.axis, family.output, steps[number], self.extent(family))
+                functionals.derivatives(
+                    points, family.order, family.axis, family.output, steps[number], self.extent(family)
+                )
             )
         return functionals.concatenate(parts + [part for part, _, _ in self._linear if linear])
 
@@ -185,7 +189,9 @@ class Requirement:
             value = self._own(as_tensor(limit(points.to(self.dtype, copy=True)), name, allow_infinite=True))
             value = value.squeeze(-1) if value.shape[-2:] == (count, 1) else value
             return _expand(value, (*batch_shape, count), name)
-        return _expand(self._own(default if limit is None else limit), batch_shape, name)[..., None].expand(*batch_shape, count)
+        return _expand(self._own(default if limit is None else limit), batch_shape, name)[..., None].expand(
+            *batch_shape, count
+        )
 
 
 def _expand(value: Tensor, shape: Sequence[int], name: str) -> Tensor:

@@ -34,7 +34,13 @@ REPORTING = Effort(added_rows=1024, rounds=10, draws=8192, missed_share=0.01)
 
 @torch.no_grad()
 def make_plan(
-    posterior: Posterior, requirement: Requirement, effort: Effort, *, joint: bool, seed: int, previous: Rows | None = None
+    posterior: Posterior,
+    requirement: Requirement,
+    effort: Effort,
+    *,
+    joint: bool,
+    seed: int,
+    previous: Rows | None = None,
 ) -> Plan:
     """Choose rows, steps and basis for the model as it is. The riskiest of the `previous` rows are kept."""
     rows = design.coarse_rows(requirement)
@@ -44,7 +50,9 @@ def make_plan(
 
     def margins_of(some: Rows) -> tuple[Functionals, Margins]:
         functionals = requirement.functionals(some, steps, linear=False)
-        return functionals, separate_margins(posterior, functionals, *requirement.limits(some, batch_shape, linear=False))
+        return functionals, separate_margins(
+            posterior, functionals, *requirement.limits(some, batch_shape, linear=False)
+        )
 
     if previous is not None and requirement.is_continuous:
         margins = margins_of(previous)[1]
@@ -68,7 +76,9 @@ def make_plan(
         if joint:
             row, sign, distance = margins.walls(_reach(snapshot.margins), _MOST_CANDIDATES)
             used, position = row.unique(return_inverse=True)
-            root = _extend_root(posterior, candidate_functionals[used], margins.sd[..., used], functionals, snapshot, basis)
+            root = _extend_root(
+                posterior, candidate_functionals[used], margins.sd[..., used], functionals, snapshot, basis
+            )
             walls = _Walls(root[..., position, :] * sign.unsqueeze(-1), distance, margins.rounding[..., row])
             exponent, catches = _missed(snapshot, basis, walls, effort, round_seed)
             best = catches.topk(min(int((catches > 0).sum()), max(32, len(rows.family) // 2))).indices
@@ -125,7 +135,9 @@ class _Walls(NamedTuple):
 def _missed(snapshot: Snapshot, basis: Tensor, candidates: _Walls, effort: Effort, seed: int) -> tuple[Tensor, Tensor]:
     """The plan's exponent, and for each candidate wall the number of missed draws that it catches best."""
     row, sign, distance = snapshot.margins.walls(_reach(snapshot.margins), _MOST_CANDIDATES)
-    own = _Walls((snapshot.correlation[..., row, :] @ basis) * sign.unsqueeze(-1), distance, snapshot.margins.rounding[..., row])
+    own = _Walls(
+        (snapshot.correlation[..., row, :] @ basis) * sign.unsqueeze(-1), distance, snapshot.margins.rounding[..., row]
+    )
     # What the rows leave open at a candidate, beyond the root's own truncation, is drawn independently there. That
     # errs on the safe side.
     riskiest = distance < distance.amin(-1, keepdim=True).clamp_min(2) + 1.5

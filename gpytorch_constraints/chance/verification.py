@@ -109,6 +109,10 @@ def _correlation(posterior: Posterior, rows: Functionals, lower: Tensor, upper: 
         part = rows[everything[own]]
         correlation[..., own, own] = joint_margins(posterior, part, lower[..., own], upper[..., own])[1]
         if start:
-            strip = posterior.cross_covariance(part, rows[everything[earlier]]) / sd[..., own, None] / sd[..., None, earlier]
+            strip = (
+                posterior.cross_covariance(part, rows[everything[earlier]])
+                / sd[..., own, None]
+                / sd[..., None, earlier]
+            )
             correlation[..., own, earlier], correlation[..., earlier, own] = strip, strip.mT
     return correlation

@@ -82,7 +82,9 @@ class ConstrainedFit:
         optimiser = Optimiser(self._evaluate, start, ROUGH, gradual=gradual)
         self._run(optimiser, min(SCOUTING_ITERATIONS, self._max_iterations), drift=1.5)
         loss, _, excess, _ = optimiser.current
-        return optimiser.x, torch.where(excess < _NEARLY, loss + optimiser.multiplier * excess.clamp_min(0), 1e12 * (1 + excess))
+        return optimiser.x, torch.where(
+            excess < _NEARLY, loss + optimiser.multiplier * excess.clamp_min(0), 1e12 * (1 + excess)
+        )
 
     def _finish(self, x: Tensor) -> Solution:
         """Converge on fine points, check by Monte Carlo, and shift the target by what the check shows."""
@@ -99,7 +101,9 @@ class ConstrainedFit:
             lowest = value.reshape(len(x), -1).amin(-1)
             binds = excess > -_NEARLY
             pending = (lowest < level) | (binds & (lowest > self._highest))
-            solution = Solution(Outcome(optimiser.x, optimiser.finished), check, self._tracker.plan, optimiser.multiplier)
+            solution = Solution(
+                Outcome(optimiser.x, optimiser.finished), check, self._tracker.plan, optimiser.multiplier
+            )
             if not pending.any():
                 return solution
             if (lowest >= level).all():

@@ -59,7 +59,9 @@ class _Block:
         lower, upper = self._bounds()
         share = ((value - lower) / (upper - lower)).clamp(1e-4, 1 - 1e-4)
         if (upper - lower).isfinite().all():
-            return self.constraint.inverse_transform(lower + share * (upper - lower)) if self._is_free() else share.logit()
+            return (
+                self.constraint.inverse_transform(lower + share * (upper - lower)) if self._is_free() else share.logit()
+            )
         if self._is_free():
             return value / self.unit
         bound, sign = (lower, 1) if lower.isfinite().all() else (upper, -1)
@@ -89,7 +91,9 @@ class Coordinates:
                     unit = 1.0 if constraint is not None else self._unit(owner, name, parameter)
                     blocks.setdefault(parameter, _Block(parameter, owner, name, constraint, unit))
         self._blocks = list(blocks.values())
-        self._has_constant = any(name.endswith(("raw_constant", "mean_module.bias")) for name, _ in module.named_parameters())
+        self._has_constant = any(
+            name.endswith(("raw_constant", "mean_module.bias")) for name, _ in module.named_parameters()
+        )
 
     def _unit(self, owner: nn.Module, name: str, parameter: Tensor) -> Tensor | float:
         """The size of a large change in a parameter that has no bound."""
@@ -111,7 +115,9 @@ class Coordinates:
     def values(self, x: Tensor) -> dict[Tensor, Tensor]:
         """Each parameter's raw value at these coordinates."""
         parts = x.split([block.parameter.numel() // self.members for block in self._blocks], -1)
-        return {b.parameter: b.raw(part.reshape(b.parameter.shape)) for b, part in zip(self._blocks, parts, strict=True)}
+        return {
+            b.parameter: b.raw(part.reshape(b.parameter.shape)) for b, part in zip(self._blocks, parts, strict=True)
+        }
 
     def start(self, number: int, seed: int) -> Tensor:
         """A start on the data's scale. Parameters of unknown meaning keep their values, or move a little if bounded."""
@@ -140,7 +146,10 @@ class Coordinates:
                 part = block.of_value(_per_member(by_member[block.name], shape))
             elif block.constraint is not None:
                 size = part.numel() // self.members
-                part = part.reshape(self.members, -1) + fixed_normals(size, 1, derived_seed(seed, number, position), part.device).T / 2
+                part = (
+                    part.reshape(self.members, -1)
+                    + fixed_normals(size, 1, derived_seed(seed, number, position), part.device).T / 2
+                )
             parts.append(part)
         return self.pack(parts)
 

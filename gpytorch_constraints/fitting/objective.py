@@ -80,7 +80,11 @@ class Objective:
     def at(self, x: Tensor | None) -> Iterator[None]:
         """Inside the block, the model has the parameters at these coordinates."""
         values = None if x is None else self.coordinates.values(x)
-        with scratch_state(self.mll, training=True, values=values), seeded(self.seed, self.device), warnings.catch_warnings():
+        with (
+            scratch_state(self.mll, training=True, values=values),
+            seeded(self.seed, self.device),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore", NumericalWarning)  # jitter at a trial point says nothing about the result
             self.model._added_loss_terms.pop(PENALTY_TERM, None)
             yield

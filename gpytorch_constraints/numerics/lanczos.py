@@ -1,6 +1,6 @@
 """A low-rank root of a covariance, by block Lanczos with full reorthogonalisation."""
 
-from collections.abc import Callable
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -55,15 +55,12 @@ def lanczos_root(covariance: Any, rank: int | None = None, *, tol: float = 1e-6)
     if isinstance(covariance, Tensor):
         covariance = covariance.double()
 
-    def multiply(vectors: Tensor) -> Tensor:
-        return (covariance @ vectors.to(covariance.dtype)).double()
-
     with torch.no_grad():
-        ritz = _lanczos(multiply, shape, covariance.device, rank, as_fraction(tol, "tol", 1e-6), torch.finfo(dtype).eps)
+        ritz = _lanczos(covariance, rank, as_fraction(tol, "tol", 1e-6), torch.finfo(dtype).eps)
         _check_covariance(ritz, 1e-3 if dtype == torch.float64 else 1e-2)
         basis, root = _whitened(ritz)
     if torch.is_grad_enabled() and covariance.requires_grad:
-        root = root + _first_order_change(multiply(basis), basis, root, ritz)
+        root = root + _first_order_change(covariance, basis, root, ritz)
     root = root @ _canonical_rotation(root, ritz.kept)
     return torch.nn.functional.pad(root, (0, (rank or root.shape[-1]) - root.shape[-1])).to(dtype)
 
@@ -71,8 +68,7 @@ def lanczos_root(covariance: Any, rank: int | None = None, *, tol: float = 1e-6)
 def lanczos_basis(covariance: Tensor, tol: float) -> Tensor:
     """The `... x q x k` basis for which `root_in_basis` is the Lanczos root of this float64 covariance."""
     with torch.no_grad():
-        eps = torch.finfo(covariance.dtype).eps
-        ritz = _lanczos(covariance.matmul, covariance.shape, covariance.device, None, tol, eps)
+        ritz = _lanczos(covariance, None, tol, torch.finfo(covariance.dtype).eps)
         basis, root = _whitened(ritz)
         return basis @ _canonical_rotation(root, ritz.kept)
 
@@ -90,15 +86,19 @@ def root_in_basis(covariance: Tensor, basis: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.mT, products, upper=True, left=False)
 
 
-def _lanczos(
-    multiply: Callable[[Tensor], Tensor], shape: torch.Size, device: torch.device, rank: int | None, tol: float, eps: float
-) -> _Ritz:
-    size = shape[-1]
+def _multiply(covariance: Tensor | LinearOperator, vectors: Tensor) -> Tensor:
+    if isinstance(covariance, Tensor):  # BLAS is up to twice as fast with the thin factor on the left
+        return (vectors.mT.contiguous() @ covariance.mT).mT
+    return (covariance @ vectors.to(covariance.dtype)).double()
+
+
+def _lanczos(covariance: Tensor | LinearOperator, rank: int | None, tol: float, eps: float) -> _Ritz:
+    size = covariance.shape[-1]
     if size <= 3 * _BLOCK:  # the Krylov space would be the whole space
-        basis = torch.eye(size, dtype=torch.float64, device=device).expand(shape)
-        products = _finite(multiply(basis))
+        basis = torch.eye(size, dtype=torch.float64, device=covariance.device).expand(covariance.shape)
+        products = _finite(_multiply(covariance, basis))
     else:
-        basis, products = _krylov_space(multiply, shape, device, size if rank is None else 4 * rank + 64, tol, eps)
+        basis, products = _krylov_space(covariance, size if rank is None else 4 * rank + 64, tol, eps)
     projected = basis.mT @ products
     values, rotation = torch.linalg.eigh(projected + projected.mT)
     values, rotation = values.flip(-1) / 2, rotation.flip(-1)
@@ -115,14 +115,12 @@ def _lanczos(
     return _Ritz(values, vectors, products, kept[..., :width], projected)
 
 
-def _krylov_space(
-    multiply: Callable[[Tensor], Tensor], shape: torch.Size, device: torch.device, limit: int, tol: float, eps: float
-) -> tuple[Tensor, Tensor]:
+def _krylov_space(covariance: Tensor | LinearOperator, limit: int, tol: float, eps: float) -> tuple[Tensor, Tensor]:
     """An orthonormal basis that holds nearly all the variance, and the covariance times it."""
-    size = shape[-1]
-    start = fixed_normals(size, _BLOCK + _PROBES, 0, device).expand(*shape[:-1], -1)
-    probes, basis = start[..., _BLOCK:], torch.linalg.qr(start[..., :_BLOCK]).Q
-    products, probe_products = _finite(multiply(torch.cat([basis, probes], -1))).split([_BLOCK, _PROBES], -1)
+    size, device = covariance.shape[-1], covariance.device
+    start = _start(size, device).expand(*covariance.shape[:-1], -1)
+    basis, probes = start.split([_BLOCK, _PROBES], -1)
+    products, probe_products = _finite(_multiply(covariance, start)).split([_BLOCK, _PROBES], -1)
     scale = probe_products.abs().amax((-2, -1), keepdim=True).clamp_min(1e-300)
     newest, running = products, torch.ones_like(scale, dtype=torch.bool)
     while basis.shape[-1] < min(size, limit):
@@ -132,7 +130,7 @@ def _krylov_space(
         for _ in range(2):
             block = torch.linalg.qr(block - basis @ (basis.mT @ block)).Q
         block = block * running  # a member that has converged gains nothing more, just as if it ran alone
-        newest = multiply(block)
+        newest = _multiply(covariance, block)
         basis, products = torch.cat([basis, block], -1), torch.cat([products, newest], -1)
 
         # Hutchinson's estimate of the trace outside the basis needs no further product.
@@ -145,6 +143,13 @@ def _krylov_space(
         if not running.any():
             break
     return basis, products
+
+
+@functools.lru_cache(maxsize=8)
+def _start(size: int, device: torch.device) -> Tensor:
+    """The first block, orthonormal, and then the probes."""
+    block, probes = fixed_normals(size, _BLOCK + _PROBES, 0, device).split([_BLOCK, _PROBES], -1)
+    return torch.cat([torch.linalg.qr(block).Q, probes], -1)
 
 
 def _finite(products: Tensor) -> Tensor:
@@ -175,9 +180,28 @@ def _whitened(ritz: _Ritz) -> tuple[Tensor, Tensor]:
     return ritz.vectors[..., :width] * weight, ritz.products[..., :width] * weight
 
 
-def _first_order_change(products: Tensor, basis: Tensor, root: Tensor, ritz: _Ritz) -> Tensor:
+class _ChangeInProduct(torch.autograd.Function):
+    """`(S - S.detach()) @ W`, without the pass over `S` that would only find it to be zero."""
+
+    @staticmethod
+    def forward(ctx: Any, covariance: Tensor, basis: Tensor) -> Tensor:
+        ctx.save_for_backward(basis)
+        return torch.zeros_like(basis)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        # The symmetric part, as torch's own factorisations give, for a caller who varies one entry at a time.
+        (basis,) = ctx.saved_tensors
+        return torch.cat([upstream, basis], -1) @ (torch.cat([basis, upstream], -1).mT / 2), None
+
+
+def _first_order_change(covariance: Tensor | LinearOperator, basis: Tensor, root: Tensor, ritz: _Ritz) -> Tensor:
     """Zero, with the derivative of a root of the truncated covariance."""
-    change = products - products.detach()  # dS W
+    if isinstance(covariance, Tensor):
+        change = _ChangeInProduct.apply(covariance, basis)
+    else:
+        change = (products := _multiply(covariance, basis)) - products.detach()
     # Kept eigenvectors also turn towards the dropped ones, unless the cut falls within a repeated eigenvalue.
     width = ritz.kept.shape[-1]
     own, other = ritz.values[..., None, :width], ritz.values.unsqueeze(-1)

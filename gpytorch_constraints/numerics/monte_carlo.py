@@ -34,7 +34,9 @@ def count_below(root: Tensor, limit: Tensor, num_samples: int, generator: torch.
     for done in range(0, num_samples, 64 * size):
         draws = root.new_empty(min(64 * size, num_samples - done), 0)
         for width in widths:
-            more = torch.randn(len(draws), width - draws.shape[1], generator=generator, dtype=root.dtype, device=root.device)
+            more = torch.randn(
+                len(draws), width - draws.shape[1], generator=generator, dtype=root.dtype, device=root.device
+            )
             draws = torch.cat([draws, more], -1)
             doubt = _CERTAIN * remaining[:, width]
             offset = (doubt - limit).float()

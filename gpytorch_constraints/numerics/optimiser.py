@@ -46,7 +46,9 @@ class Optimiser:
         finished: Which members have stopped, at an optimum or at a point from which the inequality is out of reach.
     """
 
-    def __init__(self, evaluate: Callable[[Tensor], Evaluation], x: Tensor, tolerance: float, *, gradual: bool = False) -> None:
+    def __init__(
+        self, evaluate: Callable[[Tensor], Evaluation], x: Tensor, tolerance: float, *, gradual: bool = False
+    ) -> None:
         self._evaluate, self.x, self._tolerance = evaluate, x, tolerance
         self._steps = self._changes = x.new_zeros(len(x), 0, x.shape[-1])
         self._scale = x.new_ones(len(x))
@@ -131,7 +133,9 @@ class Optimiser:
         triangle = products.triu() + torch.diag_embed((curvatures == 0).to(products))
         first = torch.linalg.solve_triangular(triangle, steps @ vectors, upper=True)
         scaled = self._scale.view(-1, 1, 1) * (vectors - changes.mT @ first)
-        second = torch.linalg.solve_triangular(triangle.mT, curvatures.unsqueeze(-1) * first - changes @ scaled, upper=False)
+        second = torch.linalg.solve_triangular(
+            triangle.mT, curvatures.unsqueeze(-1) * first - changes @ scaled, upper=False
+        )
         return scaled + steps.mT @ second
 
 

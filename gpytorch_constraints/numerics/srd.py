@@ -214,7 +214,7 @@ class _Walls:
             order = torch.where(chosen.gather(-1, order), order, order[:, :1])
             self.index = order + rows * torch.arange(members, device=order.device).unsqueeze(-1)
             self.scaled = scaled.reshape(-1, rank)
-            self.single = self.scaled[self.index].float().mT
+            self.single = self.scaled[self.index].float().mT.contiguous().squeeze(0)
 
     def cross(self, directions: Tensor, half_square_length: Tensor, half_dof: Tensor, *, first: bool) -> _Crossing:
         """The first wall on each ray (where it leaves), or the last (where it has entered them all)."""
@@ -235,7 +235,7 @@ class _Walls:
         entries = _SEARCH_ENTRIES if on_cpu else _CHUNK_ENTRIES * 16
         found = []
         for part in directions.split(max(128, entries // self.index.numel())):
-            t = part @ self.single
+            t = (part @ self.single).view(-1, len(part), self.width)
             if on_cpu:  # NumPy's search is vectorised, and several times faster
                 pair = [torch.from_numpy(t.numpy().argmax(-1)), torch.from_numpy(t.numpy().argmin(-1))]
             else:
