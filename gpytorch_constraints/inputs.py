@@ -103,6 +103,17 @@ def as_targets(value: Any, name: str, num_rows: int, num_tasks: int | None = Non
     return targets
 
 
+def held_targets(model: Any, event_shape: torch.Size) -> Tensor:
+    """The targets of a model that the user built, which can be checked but not reshaped."""
+    targets = as_tensor(model.train_targets, "The model's train_y")
+    if targets.shape[-len(event_shape) :] != event_shape:
+        raise ValueError(
+            f"The model's train_y has shape {tuple(targets.shape)}; expected it to end in {tuple(event_shape)}, the "
+            "shape of the model's output. Drop any trailing dimension of size 1."
+        )
+    return targets
+
+
 def as_training_data(train_x: Any, train_y: Any, num_tasks: int | None = None) -> tuple[Tensor, Tensor]:
     """Convert inputs and targets to one dtype and device."""
     x = as_points(train_x, "train_x")

@@ -162,7 +162,7 @@ def test_a_batch_that_shares_its_parameters():
 
 
 def test_two_outputs_keep_their_own_limits():
-    y = torch.stack([0.5 + 0.5 * torch.sin(6 * X), 8 * (X - 0.5) ** 2], -1) + 0.03 * normal(30, 2)
+    y = torch.stack([0.5 + 0.485 * torch.sin(6 * X), 8 * (X - 0.5) ** 2 + 0.03], -1) + 0.03 * normal(30, 2)
     model = multitask_gp(X, y, ChanceConstraint([Bounded(0, 1, output=0), Bounded(0, output=1)], (0, 1)))
     fit_mll(exact_mll(model))
     holds = both(lambda f: f >= 0, lambda f: f[:, ::2] <= 1)
@@ -233,6 +233,13 @@ def test_a_level_out_of_reach_raises_and_restores_the_model(shapes, training):
         fit_mll(exact_mll(model), num_restarts=1)
     assert error.value.best_value < 0.5 and model.training == model.likelihood.training == training
     assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_opposite_shapes_are_not_met_by_rounding_but_a_linear_kernel_is_convex():
+    with pytest.raises(InfeasibleConstraintError, match="out of reach"):
+        fit_mll(exact_mll(make_gp(X, SIGMOID, ChanceConstraint([Increasing(), Decreasing()], points=grid(5)))))
+    model = make_gp(X, SIGMOID, ChanceConstraint(Convex(), (0, 1)), kernel=gpytorch.kernels.LinearKernel())
+    assert fit_mll(exact_mll(model)).probability == 1
 
 
 def test_an_interrupted_fit_restores_the_model():

@@ -25,6 +25,11 @@ class Margins(NamedTuple):
         """Standard deviations to the nearer limit; negative when the mean is outside."""
         return torch.minimum(self.below, self.above)
 
+    @property
+    def is_rigid(self) -> Tensor:
+        """Which rows hold only because they have no variance that float64 can show."""
+        return (self.distance == _FAR) & (self.rounding >= 0.5)
+
     def log_probability(self) -> Tensor:
         """Each row's own chance of holding, accurate far into the tails."""
         near = torch.special.log_ndtr(self.distance.clamp(-1e4, 30))

@@ -7,9 +7,10 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import AddedLossTerm
 from gpytorch.models import ExactGP
+from linear_operator import to_linear_operator
 from torch import Tensor, nn
 
-from ..evaluation import exact_algebra
+from ..evaluation import exact_algebra, scratch_state
 from ..inputs import as_points, as_training_data
 from . import saving
 from .constraint import ChanceConstraint, check_constraint
@@ -65,8 +66,21 @@ class ChanceConstrainedGP(ExactGP):
     def __call__(self, x: Any, **kwargs: Any) -> MultivariateNormal:
         """The prior at the training inputs in training mode; in eval mode the posterior, exact at any size."""
         train_x = self.train_inputs[0]
-        with exact_algebra():
-            return super().__call__(as_points(x, "x", train_x.shape[-1]).to(train_x), **kwargs)
+        x = as_points(x, "x", train_x.shape[-1]).to(train_x)
+        if self.training or x.dtype == torch.float64:
+            with exact_algebra():
+                return super().__call__(x, **kwargs)
+        # A shape often calls for a long lengthscale and a large variance, under which float32 cancels to nothing.
+        with scratch_state(self, training=False):
+            posterior = super().__call__(x.double(), **kwargs)
+            covariance = to_linear_operator(posterior.covariance_matrix.to(x))
+            return type(posterior)(posterior.mean.to(x), covariance)
+
+    def get_fantasy_model(self, inputs: Any, targets: Tensor, **kwargs: Any) -> "ChanceConstrainedGP":
+        if self.prediction_strategy is None and not self.training:  # a float32 prediction leaves no caches behind
+            with exact_algebra():
+                super().__call__(self.train_inputs[0][..., :1, :])
+        return super().get_fantasy_model(inputs, targets, **kwargs)
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
         """Replace the data, which are converted and checked as in the constructor."""

@@ -68,5 +68,5 @@ class Multiplier(NamedTuple):
         return Multiplier(
             weight.clamp(_LEAST_WEIGHT, _HOPELESS_WEIGHT),
             self.recent + trend,
-            torch.lerp(self.jitter, relapse.square(), 0.04).where(error > -2, self.jitter),
+            torch.lerp(self.jitter, relapse.square(), 0.04).where(error > -2, 0.99 * self.jitter),
         )

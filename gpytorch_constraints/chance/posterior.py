@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..errors import NonFiniteError
 from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
-from ..inputs import as_tensor
+from ..inputs import as_tensor, held_targets
 from .functionals import Functionals, concatenate_points
 from .requirement import Layout
 
@@ -104,12 +104,7 @@ class Posterior:
 
     def _condition(self, prior: MultivariateNormal) -> torch.Size:
         as_tensor(self._train_x, "The model's train_x")
-        targets = as_tensor(self.model.train_targets, "The model's train_y")
-        if targets.shape[-len(prior.event_shape) :] != prior.event_shape:
-            raise ValueError(
-                f"The model's train_y has shape {tuple(targets.shape)}; expected it to end in "
-                f"{tuple(prior.event_shape)}, the shape of the model's output. Drop any trailing dimension of size 1."
-            )
+        targets = held_targets(self.model, prior.event_shape)
         mean, noisy = _flatten(self.model.likelihood(prior, self._train_x))
         if not isinstance(noisy, LowRankRootAddedDiagLinearOperator):
             noisy = to_linear_operator(noisy.to_dense())
@@ -133,7 +128,7 @@ class Posterior:
             mean.expand(shape),
             covariance.expand(*shape, -1),
             1e3 * _EPS * (magnitude + spread).expand(shape),
-            8 * _EPS * spread.square().expand(shape),
+            2 * _EPS * spread.square().expand(shape),
         )
 
     def cross_covariance(self, left: Functionals, right: Functionals) -> Tensor:

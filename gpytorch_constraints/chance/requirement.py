@@ -199,8 +199,8 @@ def _expand(value: Tensor, shape: Sequence[int], name: str) -> Tensor:
         return value.expand(shape)
     except RuntimeError:
         raise ValueError(
-            f"{name} has shape {tuple(value.shape)}; expected one that broadcasts to {tuple(shape)}. A tensor holds one "
-            "limit per batch member, a function returns one per point, and each output takes a shape of its own."
+            f"{name} has shape {tuple(value.shape)}; expected one that broadcasts to {tuple(shape)}. A tensor holds "
+            "one limit per batch member, a function returns one per point, and each output takes a shape of its own."
         ) from None
 
 

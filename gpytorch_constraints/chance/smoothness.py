@@ -51,7 +51,7 @@ def _converged_step(posterior: Posterior, requirement: Requirement, number: int,
         growth, rounding = log_sd.diff(dim=1) * uncertain, rounding * uncertain
         change = torch.maximum(growth.abs(), distance.diff(dim=1).abs() * uncertain)
         # Rounding acts as white noise, whose effect on a maximum goes with its standard deviation.
-        error = torch.maximum(change, rounding[:, :-1].sqrt() / 3).amax((0, 2))
+        error = torch.maximum(change, rounding[:, :-1].sqrt() / 5).amax((0, 2))
         if (error < _TOLERANCE).any():
             return ladder[(error < _TOLERANCE).int().argmax()]
         if rounding[:, -1].max() > 0.5:

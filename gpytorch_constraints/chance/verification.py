@@ -86,7 +86,7 @@ def verify(posterior: Posterior, plan: Plan, *, joint: bool, num_samples: int, s
 
 
 def _riskiest(margins: Margins, seed: int) -> Tensor:
-    """The rows that could break. If they are too many, a sample that favours the riskier and holds each member's worst."""
+    """The rows that could break. If they are too many, each member's worst and a sample that favours the risky."""
     distance = margins.distance.reshape(-1, margins.sd.shape[-1])
     worst = margins.log_probability().argmin(-1).flatten()
     most = min(_MOST_FRESH_ROWS, int((_ENTRIES / len(distance)) ** 0.5))

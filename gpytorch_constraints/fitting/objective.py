@@ -15,7 +15,7 @@ from torch import Tensor
 from ..chance.model import PENALTY_TERM
 from ..errors import NonFiniteError
 from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
-from ..inputs import as_points, as_targets, as_tensor
+from ..inputs import as_points, as_targets, as_tensor, held_targets
 from ..numerics.optimiser import Evaluation
 from .coordinates import Coordinates, DataScales
 
@@ -42,7 +42,9 @@ class Objective:
         with seeded(seed, self.device), torch.no_grad():
             output = self.model(self._x)  # a variational model takes its initial state here
         self._event_ndim = len(output.event_shape)
-        if train_y is not None and not isinstance(mll.likelihood, gpytorch.likelihoods.SoftmaxLikelihood):
+        if train_y is None:
+            held_targets(self.model, output.event_shape)
+        elif not isinstance(mll.likelihood, gpytorch.likelihoods.SoftmaxLikelihood):
             self._y = as_targets(self._y, "train_y", *output.event_shape)
         self.num_observations = output.event_shape.numel()
 

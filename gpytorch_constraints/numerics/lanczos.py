@@ -108,9 +108,9 @@ def _lanczos(covariance: Tensor | LinearOperator, rank: int | None, tol: float, 
     real = values > torch.maximum(4 * eps * values[..., :1], -2 * values[..., -1:])
     variance = (products * torch.where(real, values.rsqrt(), 0.0).unsqueeze(-2)).square()
     left_out = variance.flip(-1).cumsum(-1).flip(-1)  # by row, if the root ended before this column
-    total = left_out.sum(-2)
+    total = left_out.sum(-2)  # the rest of the tolerance is spent outside the Krylov space
     row_allowance = _ROW_SLACK * tol * left_out[..., :1] + 4 * eps * values[..., :1, None] / size
-    kept = real & ((total > tol * total[..., :1]) | ((left_out - row_allowance).amax(-2) > 0))
+    kept = real & ((total > 2 / 3 * tol * total[..., :1]) | ((left_out - row_allowance).amax(-2) > 0))
     width = max(1, min(int(kept.sum(-1).max()), rank or size))
     return _Ritz(values, vectors, products, kept[..., :width], projected)
 
@@ -138,7 +138,7 @@ def _krylov_space(covariance: Tensor | LinearOperator, limit: int, tol: float, e
         outside = ((probes - basis @ overlap) * (probe_products - products @ overlap)).sum((-2, -1)) / _PROBES
         diagonal = (basis * products).sum(-1)
         trace = diagonal.sum(-1)
-        allowed = tol / 2 * torch.minimum(trace, _ROW_SLACK * size * diagonal.amin(-1))
+        allowed = tol / 4 * torch.minimum(trace, _ROW_SLACK * size * diagonal.amin(-1))
         running = running & (outside > torch.maximum(allowed, 4 * eps * trace.abs()))[..., None, None]
         if not running.any():
             break

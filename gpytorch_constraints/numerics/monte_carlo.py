@@ -6,6 +6,7 @@ from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
 _ENTRIES = 2**19
+_SCREEN = 16
 _CERTAIN = 6.0  # standard deviations that a normal exceeds with probability 1e-9
 
 
@@ -28,16 +29,21 @@ def count_below(root: Tensor, limit: Tensor, num_samples: int, generator: torch.
     """
     remaining = torch.nn.functional.pad(root.square().flip(-1).cumsum(-1).flip(-1).sqrt(), (0, 1))
     widths = sorted({int((remaining.amax(0) > sd).sum()) for sd in (0.1, 0.01, 0.0)} - {0})
+    # A few columns fix a few rows exactly, and those alone reject most draws when the probability is small.
+    screen = min(_SCREEN, widths[0])
+    fixed = remaining[:, screen] == 0
     root = root.float().T.contiguous()
     size = max(256, _ENTRIES // len(limit)) * (1 if root.device.type == "cpu" else 64)
     count = limit.new_zeros((), dtype=torch.long)
+
+    def normals(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=root.dtype, device=root.device)
+
     for done in range(0, num_samples, 64 * size):
-        draws = root.new_empty(min(64 * size, num_samples - done), 0)
+        draws = normals(min(64 * size, num_samples - done), screen)
+        draws = draws[(draws @ root[:screen, fixed] <= limit[fixed]).all(-1)]
         for width in widths:
-            more = torch.randn(
-                len(draws), width - draws.shape[1], generator=generator, dtype=root.dtype, device=root.device
-            )
-            draws = torch.cat([draws, more], -1)
+            draws = torch.cat([draws, normals(len(draws), width - draws.shape[1])], -1)
             doubt = _CERTAIN * remaining[:, width]
             offset = (doubt - limit).float()
             excess = torch.cat([torch.addmm(offset, part, root[:width]).amax(-1) for part in draws.split(size)])

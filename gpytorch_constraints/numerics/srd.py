@@ -118,8 +118,10 @@ class _WallProbability(torch.autograd.Function):
             # has none. The gradient is continuous, so take it from both sides.
             grazed = margin.abs() < 1e-3 * sd
             if grazed.any():
-                shift = 0.04 * sd * grazed
-                sides = [_integrate(normals, margin + s, sd, 4 * counts, seed, True)[2] for s in (shift, -shift)]
+                shift = 0.08 * sd * grazed
+                sides = [
+                    _integrate(normals, margin + s, sd, counts.clamp_min(2**15), seed, True)[2] for s in (shift, -shift)
+                ]
                 for own, first, second in zip(gradients, *sides, strict=True):
                     own[grazed.any(-1)] = ((first + second) / 2)[grazed.any(-1)]
             ctx.save_for_backward(*gradients)

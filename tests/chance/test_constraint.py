@@ -117,10 +117,10 @@ def test_all_orders_at_given_points_match_a_million_draws(kernel):
     )
     mean, covariance = ordinary_posterior(model, torch.cat([points - step, points, points + step]))
     rows = torch.kron(torch.tensor([[0, 1, 0], [-1, 0, 1], [1, -2, 1.0]], dtype=F64), torch.eye(6, dtype=F64))
-    lower = torch.tensor([1.125] * 6 + [0] * 12)
+    lower = torch.tensor([1.145] * 6 + [0] * 12)
     expected = share_of_draws(rows @ mean, rows @ covariance @ rows.T, lambda draws: draws >= lower, 10**6)
     assert 0.3 < expected < 0.995
-    chance = ChanceConstraint([Bounded(1.125), Increasing(), Convex()], points=points)
+    chance = ChanceConstraint([Bounded(1.145), Increasing(), Convex()], points=points)
     assert chance.probability(model).item() == pytest.approx(expected, abs=0.003 if expected > 0.9 else 0.006)
 
 
@@ -139,9 +139,9 @@ def test_a_field_of_three_inputs_stays_in_a_band_over_a_sub_box():
 def test_six_inputs():
     x, box = uniform(40, 6), [[0] * 6, [1] * 6]
     model = make_gp(x, x.mean(-1), lengthscale=3, outputscale=1, noise=1e-3)
-    expected = true_probability(model, box_points(box, 1200), lambda f: f >= -0.3)
+    expected = true_probability(model, box_points(box, 1200), lambda f: f >= -0.13)
     assert 0.7 < expected < 0.995
-    assert ChanceConstraint(Bounded(-0.3), box).probability(model).item() == pytest.approx(expected, abs=0.003)
+    assert ChanceConstraint(Bounded(-0.13), box).probability(model).item() == pytest.approx(expected, abs=0.003)
 
 
 def test_monotone_in_one_of_two_inputs():

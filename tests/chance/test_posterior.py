@@ -10,6 +10,7 @@ from botorch.models import MultiTaskGP, SingleTaskGP
 from botorch.models.transforms import Log, Normalize, Warp
 from gpytorch import kernels, variational
 from gpytorch.distributions import MultitaskMultivariateNormal
+from linear_operator import to_linear_operator
 from support import (
     DeepGP,
     PlainGP,
@@ -40,7 +41,8 @@ class BatchAsTasks(PlainGP):
 class TasksInBlocks(PlainGP):
     def forward(self, x):
         prior = super().forward(x)
-        return MultitaskMultivariateNormal(prior.mean.mT, torch.block_diag(*prior.covariance_matrix), interleaved=False)
+        covariance = to_linear_operator(torch.block_diag(*prior.covariance_matrix))
+        return MultitaskMultivariateNormal(prior.mean.mT, covariance, interleaved=False)
 
 
 class Coregionalised(Prior, gpytorch.models.ApproximateGP):
@@ -101,7 +103,7 @@ MODELS = {
     "botorch": lambda: botorch_model(50 * Y[:, None] + 7),
     "botorch fixed noise": lambda: botorch_model(50 * Y[:, None], train_Yvar=20 + 50 * uniform(20, 1)),
     "botorch outputs": lambda: botorch_model(TWO),
-    "botorch batch of outputs": lambda: botorch_model(torch.stack([TWO, -TWO, 3 * TWO])),
+    "botorch batch of outputs": lambda: botorch_model(torch.stack([TWO, -TWO, 3 * TWO]), input_transform=None),
     "botorch warp": lambda: botorch_model(Y[:, None], input_transform=Warp(1, [0], bounds=grid(2, -0.5, 1.5)[:, None])),
 }
 
@@ -176,7 +178,7 @@ def test_the_model_is_left_as_it_was(name):
 
 
 def test_tasks_laid_out_in_blocks_equal_interleaved_ones():
-    chance = ChanceConstraint([Bounded(-1, output=0), Increasing(output=1)], points=grid(5))
+    chance = ChanceConstraint([Bounded(-0.9, output=0), Increasing(output=1, region=(0, 0.5))], points=grid(5))
     expected = chance.probability(independent_tasks(BatchAsTasks)).item()
     assert 0.01 < expected < 0.99
     assert chance.probability(independent_tasks(TasksInBlocks)).item() == pytest.approx(expected, abs=1e-6)
@@ -187,25 +189,25 @@ def test_a_task_column_is_pinned_by_the_domain():
     model = MultiTaskGP(x, Y[:, None], task_feature=1)
     points = torch.stack([grid(300), torch.ones(300)], -1)
     mean, covariance = ordinary_posterior(model, points)
-    expected = share_of_draws(mean, covariance, lambda draws: draws <= 1.2)
+    expected = share_of_draws(mean, covariance, lambda draws: draws <= 1.0)
     assert 0.1 < expected < 0.99
-    probability = ChanceConstraint(Bounded(upper=1.2), [[0, 1], [1, 1]]).probability(model)
+    probability = ChanceConstraint(Bounded(upper=1.0), [[0, 1], [1, 1]]).probability(model)
     assert probability.item() == pytest.approx(expected, abs=0.006)
 
 
 @pytest.mark.parametrize("iterative", [True, False])
 def test_a_thousand_rows_of_unequal_noise_match_dense_cholesky(iterative):
     x = uniform(1000)
-    model = fixed_noise(x, torch.sin(6 * x) + 0.2 * normal(1000))
+    model = fixed_noise(x, torch.sin(6 * x) + 0.05 * normal(1000, seed=5))
     with torch.no_grad():
         prior = model.covar_module(torch.cat([x, grid(50)])).to_dense()
         factor = torch.linalg.cholesky(prior[:1000, :1000] + model.likelihood.noise.diag())
         weights = torch.cholesky_solve(prior[:1000, 1000:], factor).T
         mean, covariance = weights @ model.train_targets, prior[1000:, 1000:] - weights @ prior[:1000, 1000:]
-    expected = share_of_draws(mean, covariance, lambda draws: draws.abs() <= 1.05, 10**6)
+    expected = share_of_draws(mean, covariance, lambda draws: draws.abs() <= 1.04, 10**6)
     assert 0.5 < expected < 0.995
     with gpytorch.settings.max_cholesky_size(800), gpytorch.settings.fast_computations(*[iterative] * 3):
-        probability = ChanceConstraint(Bounded(-1.05, 1.05), points=grid(50)).probability(model)
+        probability = ChanceConstraint(Bounded(-1.04, 1.04), points=grid(50)).probability(model)
     assert probability.item() == pytest.approx(expected, abs=0.003)
 
 
@@ -226,6 +228,6 @@ def test_unsupported_models_are_refused():
     with pytest.raises(ValueError, match="expected a GPyTorch ExactGP or ApproximateGP"):
         chance.probability(exact_mll(make_gp(X, Y)))
     with pytest.raises(ValueError, match="train_y has 1 NaN"):
-        chance.probability(make_gp(X, Y.where(X != X[3], torch.nan)))
+        chance.probability(make_gp(X, Y.where(X[3] != X, torch.nan)))
     with pytest.raises(ValueError, match="train_y has shape"):
         chance.probability(make_gp(X, Y[:, None]))

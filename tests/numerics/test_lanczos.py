@@ -62,9 +62,9 @@ def test_scale_only_scales_the_root(scale):
 def test_the_tolerance_is_met_with_nearly_the_least_rank(kernel, tol):
     covariance = base_kernel(kernel).double()(3 * grid(200)).to_dense().detach()
     root = lanczos_root(covariance, tol=tol)
-    least = int((torch.linalg.eigvalsh(covariance).cumsum(0) > tol * 200).sum())
-    assert 200 - root.square().sum() < 1.5 * tol * 200
-    assert root.shape[-1] <= least + 1
+    least = int((torch.linalg.eigvalsh(covariance).cumsum(0) > tol * 100).sum())
+    assert 200 - root.square().sum() <= tol * 200
+    assert root.shape[-1] <= least  # the best root for half the tolerance
 
 
 @pytest.mark.parametrize("seed", range(8))
