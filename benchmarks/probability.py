@@ -54,31 +54,32 @@ def mvnxpb(mean: Tensor, covariance: Tensor, upper: float) -> Tensor:
     return MVNXPB(jittered(covariance), bounds).solve().exp()
 
 
-def directions_needed(mean: Tensor, covariance: Tensor, upper: float) -> tuple[int, float]:
-    root = lanczos_root(covariance)
+def tuned(mean: Tensor, covariance: Tensor, upper: float) -> tuple[str, Callable[[], Tensor]]:
+    """The fewest lines at which the error, truncation's bias included, meets the target with a root at `tol=1e-4`."""
+    truth = srd_probability(mean, lanczos_root(covariance, tol=1e-9), upper=upper, num_directions=2**19)
+    root = lanczos_root(covariance, tol=1e-4)
     for count in (256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192):
         values = [srd_probability(mean, root, upper=upper, num_directions=count, seed=seed) for seed in range(200)]
-        if (error := torch.stack(values).std().item()) <= TARGET_ERROR:
+        if (error := (torch.stack(values) - truth).square().mean().sqrt()) <= TARGET_ERROR:
             break
-    return count, error
+    name = f"ours, rank {root.shape[-1]}, {count} lines ({error:.1e})"
+    return name, lambda: srd_probability(mean, lanczos_root(covariance, tol=1e-4), upper=upper, num_directions=count)
 
 
 def compare(kernel_name: str, size: int) -> None:
     mean, covariance, upper = problem(kernel_name, size)
     with torch.no_grad():
-        count, error = directions_needed(mean, covariance, upper)
+        name, method = tuned(mean, covariance, upper)
         spread = textbook_masses(mean, covariance, upper, unit_vectors(20_000, size)).std().item()
     directions = unit_vectors(math.ceil((spread / TARGET_ERROR) ** 2), size)
     methods: dict[str, Callable[[], Tensor]] = {
-        f"ours, {count} lines (error {error:.1e})": lambda: srd_probability(
-            mean, lanczos_root(covariance), upper=upper, num_directions=count
-        ),
+        name: method,
         "ours, default settings": lambda: srd_probability(mean, lanczos_root(covariance), upper=upper),
         f"textbook SRD, {len(directions)} rays": lambda: textbook_masses(mean, covariance, upper, directions).mean(),
     }
     if size <= 200:
         methods["BoTorch MVNXPB"] = lambda: mvnxpb(mean, covariance, upper)
-    print(f"\n{kernel_name}, {size} points, rank {lanczos_root(covariance).shape[-1]}")
+    print(f"\n{kernel_name}, {size} points")
     ours = None
     for name, method in methods.items():
         (seconds,) = median_seconds(lambda method=method: torch.autograd.grad(method(), (mean, covariance)))

@@ -236,7 +236,7 @@ class _Walls:
         on_cpu = directions.device.type == "cpu"
         entries = _SEARCH_ENTRIES if on_cpu else _CHUNK_ENTRIES * 16
         found = []
-        for part in directions.split(max(128, entries // self.index.numel())):
+        for part in directions.split(max(32, entries // self.index.numel())):
             t = (part @ self.single).view(-1, len(part), self.width)
             if on_cpu:  # NumPy's search is vectorised, and several times faster
                 pair = [torch.from_numpy(t.numpy().argmax(-1)), torch.from_numpy(t.numpy().argmin(-1))]
