@@ -6,10 +6,13 @@ from .chance.model import ChanceConstrainedGP
 from .errors import InfeasibleConstraintError
 from .fit import fit_mll
 from .numerics.lanczos import lanczos_root
+from .numerics.qp.layer import QPLayer
+from .numerics.qp.operators import BlockDiagonal
 from .numerics.srd import srd_probability
 from .shapes import Bounded, Concave, Convex, Decreasing, Increasing, LinearInequality, Slope
 
 __all__ = [
+    "BlockDiagonal",
     "Bounded",
     "ChanceConstrainedGP",
     "ChanceConstrainedMLL",
@@ -20,6 +23,7 @@ __all__ = [
     "Increasing",
     "InfeasibleConstraintError",
     "LinearInequality",
+    "QPLayer",
     "Slope",
     "fit_mll",
     "lanczos_root",

@@ -7,7 +7,7 @@ class InfeasibleConstraintError(ValueError):
     """The shapes cannot hold, or the level is out of reach. The model is left as it was.
 
     Attributes:
-        best_value: The best value reached, one per batch member. For a chance constraint it is a probability.
+        best_value: The best value reached, one per batch member: a probability, or a QP's largest violation.
     """
 
     def __init__(self, message: str, best_value: Tensor | None = None) -> None:
@@ -17,3 +17,7 @@ class InfeasibleConstraintError(ValueError):
 
 class NonFiniteError(ValueError):
     """A model gave NaN or infinite values. A fit treats it as a step too far; elsewhere it is bad input."""
+
+
+class ConvergenceError(RuntimeError):
+    """A solver stopped without an answer that passes its check, and without proof that none exists."""

@@ -1,0 +1,1 @@
+"""Batched, differentiable convex quadratic programs."""

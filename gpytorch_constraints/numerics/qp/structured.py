@@ -1,0 +1,137 @@
+"""A block-diagonal plus low-rank Q, with block-diagonal rows and a few coupling rows. Nothing here is n x n.
+
+Blocks are padded to one size. The low-rank factor and the coupling rows form a border, which Woodbury's identity
+eliminates through a matrix of the border's width.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.linalg import solve_triangular
+
+from .dense import Dense, NullSpaceSolver
+from .system import Solve, cholesky_solve, sturdy_cholesky, times
+
+
+class Structured(NamedTuple):
+    """`Q = blockdiag(blocks.Q) + factor @ factor.mT`. The rows are each block's `C`, and then `coupling`."""
+
+    blocks: Dense  # members x blocks x ...
+    factor: Tensor  # members x n x rank
+    coupling: Tensor  # members x rows x n
+
+    def by_block(self, vector: Tensor) -> Tensor:
+        return vector.unflatten(1, (self.blocks.Q.shape[1], -1))
+
+    def split_rows(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        count = self.blocks.C.shape[1:3].numel()
+        return self.by_block(y[:, :count]), y[:, count:]
+
+    def hessian(self, z: Tensor) -> Tensor:
+        return self.blocks.hessian(self.by_block(z)).flatten(1) + times(self.factor, times(self.factor.mT, z))
+
+    def rows(self, z: Tensor) -> Tensor:
+        return torch.cat([self.blocks.rows(self.by_block(z)).flatten(1), times(self.coupling, z)], -1)
+
+    def rows_transposed(self, y: Tensor) -> Tensor:
+        own, shared = self.split_rows(y)
+        return self.blocks.rows_transposed(own).flatten(1) + times(self.coupling.mT, shared)
+
+    def diagonal(self) -> Tensor:
+        return self.blocks.diagonal().flatten(1) + torch.linalg.vector_norm(self.factor, dim=-1).square()
+
+    def map(self, function: Solve) -> "Structured":
+        return Structured(self.blocks.map(function), function(self.factor), function(self.coupling))
+
+    def scaled(self, columns: Tensor, rows: Tensor, objective: Tensor) -> "Structured":
+        own, shared = self.split_rows(rows)
+        return Structured(
+            self.blocks.scaled(self.by_block(columns), own, objective.unsqueeze(-1)),
+            self.factor * (columns * objective.sqrt()).unsqueeze(-1),
+            self.coupling * columns.unsqueeze(-2) * shared.unsqueeze(-1),
+        )
+
+    def whitened(self) -> tuple["Structured", Solve, Solve]:
+        blocks, transform = self.blocks.whitening()
+
+        def apply(matrix: Tensor, columns: Tensor) -> Tensor:
+            return (matrix @ self.by_block(columns)).flatten(1, 2)
+
+        return (
+            Structured(blocks, apply(transform.mT, self.factor), apply(transform.mT, self.coupling.mT).mT),
+            lambda u: apply(transform, u.unsqueeze(-1)).squeeze(-1),
+            lambda z: apply(transform.mT, z.unsqueeze(-1)).squeeze(-1),
+        )
+
+    def convexified(self, eps: float) -> tuple["Structured", Tensor]:
+        blocks, concave = self.blocks.convexified(eps)
+        return self._replace(blocks=blocks), concave.any(-1)
+
+    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Solve:
+        own, shared = self.split_rows(weights)
+        factor = self.blocks.newton_factor(own, ridge.unsqueeze(-1), careful)
+        identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
+        border = _Border(
+            self, solve_triangular(factor.mT, identity, upper=True), shared.sqrt(), torch.ones_like(shared)
+        )
+        return lambda force: border.solve(force, 0.0)[0]
+
+    def on_active(self, active: Tensor) -> "_ActiveSolver":
+        return _ActiveSolver(self, active)
+
+
+class _Border:
+    """Solves `H z + W m = force` and `W'z - S m = gap`, where `root @ root.mT` inverts the block-diagonal `H`.
+
+    `W` holds the low-rank factor, whose softness `S` is 1, and then the coupling rows times `strength`.
+    """
+
+    def __init__(self, system: Structured, root: Tensor, strength: Tensor, softness: Tensor) -> None:
+        self._system, self._root, self.columns = system, root, system.factor
+        if system.coupling.shape[-2]:
+            self.columns = torch.cat([system.factor, system.coupling.mT * strength.unsqueeze(-2)], -1)
+        self._whitened = (root.mT @ system.by_block(self.columns)).flatten(1, 2)
+        gram = _lower_gram(self._whitened)
+        gram.diagonal(dim1=-2, dim2=-1).add_(torch.nn.functional.pad(softness, (system.factor.shape[-1], 0), value=1.0))
+        self._factor = sturdy_cholesky(gram)
+
+    def solve(self, force: Tensor, gap: Tensor | float) -> tuple[Tensor, Tensor]:
+        half = times(self._root.mT, self._system.by_block(force)).flatten(1)
+        m = cholesky_solve(self._factor, times(self._whitened.mT, half) - gap)
+        return times(self._root, self._system.by_block(half - times(self._whitened, m))).flatten(1), m
+
+
+class _ActiveSolver:
+    def __init__(self, system: Structured, active: Tensor) -> None:
+        own, self._shared = system.split_rows(active)
+        self._system, self._blocks = system, NullSpaceSolver(system.blocks, own, alone=False)
+        strength = self._shared.to(system.factor)
+        # A trace of softness lets coupling rows depend on other rows; refinement removes its error.
+        self._border = _Border(system, self._blocks.root, strength, 1 - strength + 1e-12)
+
+    def solve(self, force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+        system, columns, rank = self._system, self._border.columns, self._system.factor.shape[-1]
+        own, shared = system.split_rows(gap)
+        start = self._blocks.onto_rows(own)
+        gap = torch.nn.functional.pad(shared * self._shared, (rank, 0)) - times(columns.mT, start.flatten(1))
+        z, m = self._border.solve(force - system.blocks.hessian(start).flatten(1), gap)
+        z = z + start.flatten(1)
+        unbalanced = system.by_block(force - times(columns, m)) - system.blocks.hessian(system.by_block(z))
+        return z, torch.cat([self._blocks.balancing(unbalanced, own).flatten(1), m[:, rank:]], -1)
+
+    def shortest(self, multipliers: Tensor, units: Tensor) -> Tensor:
+        own, shared = self._system.split_rows(multipliers)
+        return torch.cat([self._blocks.shortest(own, self._system.split_rows(units)[0]).flatten(1), shared], -1)
+
+
+def _lower_gram(columns: Tensor) -> Tensor:
+    """`columns.mT @ columns`, right in the lower triangle, which is all that a Cholesky factorisation reads."""
+    width = columns.shape[-1]
+    gram = columns.new_zeros(len(columns), width, width)
+    strip = max(64, width // 4)
+    for start in range(0, width, strip):
+        gram[:, start : start + strip, : start + strip] = (
+            columns[..., start : start + strip].mT @ columns[..., : start + strip]
+        )
+    return gram
