@@ -4,6 +4,7 @@ The problems are random and strictly convex, with twice as many inequalities as 
 matrices. Gradients are taken in Q, p, G and h. Errors are against quadprog, on the first four members.
 """
 
+import os
 import warnings
 from collections.abc import Callable
 
@@ -52,6 +53,9 @@ def layers(batch: int, size: int) -> dict[str, Layer]:
 
 
 if __name__ == "__main__":
+    # proxsuite takes half of the cores that it sees, and sets that count for torch too.
+    cores = torch.get_num_threads()
+    os.cpu_count = lambda: 2 * cores
     warnings.simplefilter("ignore")
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)

@@ -10,7 +10,6 @@ from torch.linalg import solve_triangular
 from .system import Solve, cholesky_solve, sturdy_cholesky, times
 
 _DEFINITE = 1e-14  # the least pivot, relative to its diagonal entry, that is curvature and not rounding
-_INDEPENDENT = 1e-11  # the least relative singular value of independent rows
 _WELL_POSED = 1e-8  # the least relative pivot at which plain Cholesky factors need no refinement
 
 
@@ -74,8 +73,8 @@ class Dense(NamedTuple):
         factor = self.newton_factor(weights, ridge, careful)
         return lambda force: cholesky_solve(factor, force)
 
-    def on_active(self, active: Tensor) -> "NullSpaceSolver":
-        return NullSpaceSolver(self, active, alone=True)
+    def on_active(self, active: Tensor, precision: float) -> "NullSpaceSolver":
+        return NullSpaceSolver(self, active, precision, alone=True)
 
     def packed_rows(self, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The active rows moved to the front and padded with zero rows; their indices; and which are not padding."""
@@ -114,12 +113,12 @@ class NullSpaceSolver:
             out if the system stands `alone`; as a block it may get its curvature from elsewhere, so they get a ridge.
     """
 
-    def __init__(self, system: Dense, active: Tensor, *, alone: bool) -> None:
+    def __init__(self, system: Dense, active: Tensor, precision: float, *, alone: bool) -> None:
         self._system = system
         rows, self._index, self._present = system.packed_rows(active)
         width, size = rows.shape[-2:]
         left, values, right = torch.linalg.svd(rows)
-        spanned = values > _INDEPENDENT * values[..., :1]
+        spanned = values > precision * values[..., :1]
         common = values.shape[-1]
         scaled_right = right[..., :common, :] * torch.where(spanned, 1 / values, 0.0).unsqueeze(-1)
         self._inverse_transposed = left[..., :common] @ scaled_right

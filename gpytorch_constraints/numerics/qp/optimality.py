@@ -11,6 +11,7 @@ from .system import ActiveSolver, Point, Problem, System, largest
 
 EXACT = 1e-13  # an error that is rounding
 ACCEPTABLE = 1e-9
+INDEPENDENT = 1e-11  # the least relative singular value of independent rows
 _SLACK_ALLOWANCE = 10  # rows may be off by this many times the error
 
 
@@ -39,14 +40,16 @@ def assess(problem: Problem, z: Tensor, multipliers: Tensor, least_size: Tensor 
     return error.nan_to_num_(torch.inf), Point(z, multipliers, bound | (excess > -EXACT))
 
 
-def polish(problem: Problem, point: Point, rounds: int) -> Iterator[Point]:
+def polish(problem: Problem, point: Point, rounds: int, precision: float) -> Iterator[Point]:
     """Solve the conditions on the active set, then correct the set, in turns. The problem should be normalised."""
     system, linear, limit, equal = problem
     z, y, active = point
     for _ in range(rounds):
-        z, y = _refine(system, system.on_active(active), -linear, limit.where(active, 0.0), active, z, y * active)
+        z, y = _refine(
+            system, system.on_active(active, precision), -linear, limit.where(active, 0.0), active, z, y * active
+        )
         yield Point(z, y, active)
-        broken = system.rows(z) - limit > 1e-13 * largest(z)
+        broken = system.rows(z) - limit > precision / 100 * largest(z)
         corrected = (active & (y >= 0)) | broken | equal
         if torch.equal(corrected, active):
             return
@@ -88,6 +91,6 @@ def _sturdy_sensitivities(system: System, point: Point, upstream: Tensor) -> tup
     columns, rows, curvature = balance(system, upstream, 4)
     objective = torch.where(curvature > 0, 1 / curvature, 1.0)
     system, units, zero = system.scaled(columns, rows, objective), rows / objective, torch.zeros_like(rows)
-    solver = system.on_active(point.active)
+    solver = system.on_active(point.active, INDEPENDENT)
     z, y = _refine(system, solver, upstream * columns * objective, zero, point.active, torch.zeros_like(upstream), zero)
     return z * columns, solver.shortest(y, units) * units, solver.shortest(point.multipliers / units, units) * units

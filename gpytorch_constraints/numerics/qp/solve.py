@@ -13,7 +13,7 @@ from ...errors import ConvergenceError, InfeasibleConstraintError
 from .backends import solve_with_daqp, solve_with_qpth
 from .dense import Dense
 from .interior_point import STYLES, InteriorPoint, Style
-from .optimality import ACCEPTABLE, EXACT, assess, polish
+from .optimality import ACCEPTABLE, EXACT, INDEPENDENT, assess, polish
 from .scaling import Scaled, normalised
 from .system import Point, Problem, largest
 
@@ -42,7 +42,7 @@ class _Search:
 
     def __init__(self, problem: Problem, error: Tensor, point: Point, eps: float, batch_shape: torch.Size) -> None:
         self._problem, self._error, self._point, self._batch_shape = problem, error, point, batch_shape
-        self._eps = eps
+        self._eps, self._acceptable = eps, max(ACCEPTABLE, eps / 4)
         self._infeasible, self._unbounded = torch.full_like(error, torch.inf), torch.full_like(error, torch.inf)
 
     def finish(self, solver: str) -> Point:
@@ -55,7 +55,7 @@ class _Search:
         ]
         for method, whiten in [(self._qpth, True), (self._qpth, False)] if solver == "qpth" else own:
             self._attempt(self._unsettled(), functools.partial(_in_coordinates, method, whiten))
-        failed = self._error > ACCEPTABLE
+        failed = self._error > self._acceptable
         if failed.any():
             if solver == "qpth":  # it cannot tell why it failed
                 self._attempt(failed, functools.partial(_in_coordinates, *own[1]))
@@ -85,9 +85,11 @@ class _Search:
             todo = (self._error[members] > EXACT).nonzero().squeeze(-1)
             rest, own = scaled.take(todo), members[todo]
             start = Point(*(part[todo] for part in candidate))
-            for point in polish(rest.problem, start, _POLISH_ROUNDS):
-                if self._record(own, rest, point):
-                    return
+            # Float32 input turns dependent rows into nearly dependent ones, on which an exact polish is unstable.
+            for precision in sorted({INDEPENDENT, max(INDEPENDENT, 10 * self._eps)}):
+                for point in polish(rest.problem, start, _POLISH_ROUNDS, precision):
+                    if self._record(own, rest, point):
+                        return
             self._record(own, rest, start)
 
     def _record(self, members: Tensor, scaled: Scaled, point: Point) -> bool:
@@ -130,7 +132,7 @@ class _Search:
             violation = largest(excess.where(self._problem.equal, excess.clamp_min(0))).view(self._batch_shape)
             raise InfeasibleConstraintError(
                 f"The QP{self._where(infeasible.nonzero().squeeze(-1))} is infeasible: no z has Gz <= h and Az = b. "
-                f"The best point found misses by {float(violation.max()):.3g}. Loosen the limits, or add slack variables.",
+                f"The best point found misses by {float(violation.max()):.3g}. Loosen the limits, or add slacks.",
                 violation,
             )
         if unbounded.any():
@@ -145,7 +147,7 @@ class _Search:
         )
         raise ConvergenceError(
             f"The QP{self._where(failed.nonzero().squeeze(-1))} did not converge to a relative KKT residual of "
-            f"{ACCEPTABLE:g}. {remedy}"
+            f"{self._acceptable:.0e}. {remedy}"
         )
 
 

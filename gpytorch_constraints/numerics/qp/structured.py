@@ -77,8 +77,8 @@ class Structured(NamedTuple):
         )
         return lambda force: border.solve(force, 0.0)[0]
 
-    def on_active(self, active: Tensor) -> "_ActiveSolver":
-        return _ActiveSolver(self, active)
+    def on_active(self, active: Tensor, precision: float) -> "_ActiveSolver":
+        return _ActiveSolver(self, active, precision)
 
 
 class _Border:
@@ -103,9 +103,9 @@ class _Border:
 
 
 class _ActiveSolver:
-    def __init__(self, system: Structured, active: Tensor) -> None:
+    def __init__(self, system: Structured, active: Tensor, precision: float) -> None:
         own, self._shared = system.split_rows(active)
-        self._system, self._blocks = system, NullSpaceSolver(system.blocks, own, alone=False)
+        self._system, self._blocks = system, NullSpaceSolver(system.blocks, own, precision, alone=False)
         strength = self._shared.to(system.factor)
         # A trace of softness lets coupling rows depend on other rows; refinement removes its error.
         self._border = _Border(system, self._blocks.root, strength, 1 - strength + 1e-12)

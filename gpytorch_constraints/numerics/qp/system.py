@@ -45,8 +45,8 @@ class System(Protocol):
     def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Solve:
         """A solver for `Q + C' diag(weights) C + ridge I`. If `careful`, it is slower and bears wider weights."""
 
-    def on_active(self, active: Tensor) -> ActiveSolver:
-        """A solver that copes with dependent rows and a singular Q. The system should be equilibrated."""
+    def on_active(self, active: Tensor, precision: float) -> ActiveSolver:
+        """A solver that copes with a singular Q, and with rows dependent to `precision`. Equilibrate first."""
 
 
 class Problem(NamedTuple):

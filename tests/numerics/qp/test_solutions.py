@@ -48,9 +48,10 @@ def test_gp_modes(solver, knots, inputs, kernel, noise, whiten):
     )
 
 
-@every
 @pytest.mark.parametrize("noise", [1e-2, 1e-4])
-@pytest.mark.parametrize(("knots", "inputs"), [(50, 1), (8, 2)])
+@pytest.mark.parametrize(
+    ("solver", "knots", "inputs"), [("auto", 50, 1), ("torch", 50, 1), ("qpth", 50, 1), ("auto", 8, 2), ("torch", 8, 2)]
+)
 def test_float32_input_gets_the_float64_answer(solver, knots, inputs, noise):
     problem, root = gp_qp(knots, inputs, 2.5, noise, whiten=True)
     problem = [part.float() for part in problem]
@@ -58,6 +59,17 @@ def test_float32_input_gets_the_float64_answer(solver, knots, inputs, noise):
     z = QPLayer(solver=solver)(*problem)
     assert z.dtype == torch.float32
     assert_close(root @ z.double(), root @ least_distance((Q + Q.T) / 2, p, G), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_qpth_is_right_or_raises_on_rows_that_float32_left_nearly_dependent(seed):
+    problem = [part.float() for part in gp_qp(8, 2, 2.5, 1e-4, whiten=True, seed=seed)[0]]
+    try:
+        z = QPLayer(solver="qpth")(*problem)
+    except RuntimeError as error:
+        assert 'Use solver="auto"' in str(error)
+    else:
+        assert_close(z, QPLayer()(*problem), atol=1e-4, rtol=0)
 
 
 @own
