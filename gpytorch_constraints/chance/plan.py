@@ -39,7 +39,8 @@ class Snapshot(NamedTuple):
         margins, correlation = self.detach()
         distance = margins.distance.clamp_min(2)
         weight = (distance.amin(-1, keepdim=True) / distance).square().clamp_min(1e-2).unsqueeze(-1)
-        return weight * lanczos_basis(weight * correlation * weight.mT, _ROOT_TOLERANCE)
+        signal = correlation - torch.diag_embed(margins.rounding.clamp_max(0.5))  # rounding is white, and of full rank
+        return weight * lanczos_basis(weight * signal * weight.mT, _ROOT_TOLERANCE)
 
 
 @dataclass(frozen=True)

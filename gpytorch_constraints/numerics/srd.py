@@ -22,8 +22,7 @@ NEGLIGIBLE_DISTANCE = 6.5
 _FIRST_COUNT = 2048
 _MAX_COUNT = 2**18
 _ERROR_BLOCKS = 16
-_SEARCH_ENTRIES = 2**18  # float32 products that stay in a core's cache
-_CHUNK_ENTRIES = 2**23
+_CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25  # per temporary: small enough for a core's cache, or large enough for a GPU
 
 
 class Estimate(NamedTuple):
@@ -117,13 +116,16 @@ class _WallProbability(torch.autograd.Function):
             # When the mean lies on a wall, moving the wall changes only the rays that graze it, and a finite sample
             # has none. The gradient is continuous, so take it from both sides.
             grazed = margin.abs() < 1e-3 * sd
-            if grazed.any():
-                shift = 0.08 * sd * grazed
+            if (some := grazed.any(-1) & (value > 0)).any():
+                shift, more = (
+                    (0.08 * sd * grazed)[some],
+                    counts[some].clamp_min(2**15) if count is None else counts[some],
+                )
                 sides = [
-                    _integrate(normals, margin + s, sd, counts.clamp_min(2**15), seed, True)[2] for s in (shift, -shift)
+                    _integrate(normals[some], margin[some] + s, sd[some], more, seed, True)[2] for s in (shift, -shift)
                 ]
                 for own, first, second in zip(gradients, *sides, strict=True):
-                    own[grazed.any(-1)] = ((first + second) / 2)[grazed.any(-1)]
+                    own[some] = (first + second) / 2
             ctx.save_for_backward(*gradients)
         ctx.mark_non_differentiable(counts)
         return value, counts
@@ -150,12 +152,14 @@ def _integrate(
 
     counts = torch.as_tensor(_FIRST_COUNT if count is None else count, device=margin.device).expand(members).clone()
     fewest, most = int(counts.min()), int(counts.max())
-    chunk = min(_FIRST_COUNT, 2 ** max(4, (_CHUNK_ENTRIES // (members * rank)).bit_length() - 1))
+    entries_at_once = _CPU_ENTRIES if normals.is_cpu else _GPU_ENTRIES
+    chunk = min(_FIRST_COUNT, 2 ** max(5, (entries_at_once // (members * rank)).bit_length()))
     by_scaled = torch.zeros_like(scaled) if wants_gradient else None
     pieces, done = [], 0
     while done < most:
         size = min(chunk, most - done)
-        directions = normal_directions(size, rank, seed, done, normals.device)
+        offset = done % _FIRST_COUNT
+        directions = normal_directions(_FIRST_COUNT, rank, seed, done - offset, normals.device)[offset : offset + size]
         half_square_length = (live @ directions.square().T).unsqueeze(1) / 2
         leaving = exits.cross(directions, half_square_length, half_dof, first=True)
         entering = entries.cross(directions, half_square_length, half_dof, first=False)
@@ -234,7 +238,7 @@ class _Walls:
     def _extremes(self, directions: Tensor) -> Tensor:
         """The walls with the largest and the smallest `t` on each line. Single precision is enough to find them."""
         on_cpu = directions.device.type == "cpu"
-        entries = _SEARCH_ENTRIES if on_cpu else _CHUNK_ENTRIES * 16
+        entries = _CPU_ENTRIES if on_cpu else _GPU_ENTRIES
         found = []
         for part in directions.split(max(32, entries // self.index.numel())):
             t = (part @ self.single).view(-1, len(part), self.width)
