@@ -87,11 +87,12 @@ def derivatives(points: Tensor, order: int, axis: int, output: int, step: Tensor
     """Finite differences along `axis` at `... x n x d` points, with one step or a step per point.
 
     Autograd cannot stand in: its mixed second derivative of a Matern kernel at zero distance is wrong. Stencils turn
-    one-sided at the ends of `extent`, because a model need not be defined beyond them.
+    one-sided at the ends of `extent`, because a model need not be defined beyond them; a negative step keeps them
+    central.
     """
     count = points.shape[-2]
     step, position = step.expand(count), points[..., axis].reshape(-1, count)
-    reach = step * order / 2
+    reach = step * order / 2  # negative for a negative step, so no point is near an end
     side = (position.amin(0) - reach < extent[0]).long() - (position.amax(0) + reach > extent[1]).long()
     sites, rows, weights = [], [], []
     for chosen, (offsets, factors) in zip((side == 0, side != 0), _STENCILS[order], strict=True):

@@ -124,6 +124,18 @@ def test_all_orders_at_given_points_match_a_million_draws(kernel):
     assert chance.probability(model).item() == pytest.approx(expected, abs=0.003 if expected > 0.9 else 0.006)
 
 
+@pytest.mark.parametrize(("lengthscale", "outputscale"), [(3.75, 8), (10, 3000), (2, 30)])
+def test_convexity_of_a_barely_smooth_kernel_matches_its_exact_derivatives(lengthscale, outputscale):
+    x, points, a = uniform(15, seed=45), grid(20), math.sqrt(5) / lengthscale
+    model = make_gp(x, x + 2 * x**2, kernel=2.5, lengthscale=lengthscale, outputscale=outputscale, noise=1e-3)
+    to_data, apart = a * (points[:, None] - x).abs(), a * (points[:, None] - points).abs()
+    cross = -outputscale * a**2 / 3 * (1 + to_data - to_data**2) * torch.exp(-to_data)
+    prior = outputscale * a**4 / 3 * (3 - 5 * apart + apart**2) * torch.exp(-apart)
+    weights = torch.linalg.solve(model.covar_module(x).to_dense().detach() + 1e-3 * torch.eye(15), cross.T).T
+    expected = share_of_draws(weights @ model.train_targets, prior - weights @ cross.T, lambda f: f >= 0, 10**6)
+    assert ChanceConstraint(Convex(), points=points).probability(model).item() == pytest.approx(expected, abs=0.003)
+
+
 def test_a_field_of_three_inputs_stays_in_a_band_over_a_sub_box():
     x, region = uniform(25, 3), [[0.2, 0.1, 0.5], [0.7, 0.6, 1.0]]
     model = make_gp(x, x.sum(-1).sin(), lengthscale=0.6, outputscale=1, noise=0.05)

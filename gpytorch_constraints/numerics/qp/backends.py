@@ -19,8 +19,8 @@ def solve_with_daqp(problem: Problem) -> tuple[Tensor, Tensor]:
     assert isinstance(problem.system, Dense)
     # daqp would whiten the problem itself, but batched LAPACK does it several times faster.
     factor, failed = torch.linalg.cholesky_ex(problem.system.Q)
-    rows = torch.cat([problem.system.C, problem.linear.unsqueeze(-2)], -2)
-    rows = np.ascontiguousarray(torch.linalg.solve_triangular(factor, rows.mT, upper=False).mT.numpy())
+    stacked = torch.cat([problem.system.C, problem.linear.unsqueeze(-2)], -2)
+    rows = np.ascontiguousarray(torch.linalg.solve_triangular(factor, stacked.mT, upper=False).mT.numpy())
     C, linear, limit, identity = (
         rows[:, :-1],
         rows[:, -1],
