@@ -34,7 +34,9 @@ class Margins(NamedTuple):
         """Each row's own chance of holding, accurate far into the tails."""
         near = torch.special.log_ndtr(self.distance.clamp(-1e4, 30))
         beyond = torch.special.log_ndtr(-torch.maximum(self.below, self.above).clamp(-1e4, 2e4))
-        return near + torch.log(-torch.expm1((beyond - near).clamp(-700, -1e-300)))
+        # Further out, log_ndtr's gradient cancels to noise, and the parabola is all that matters.
+        further = (self.distance.clamp_max(-1e4).square() - 1e8) / 2
+        return near - further + torch.log(-torch.expm1((beyond - near).clamp(-700, -1e-300)))
 
     def take(self, index: Tensor) -> "Margins":
         return Margins(*(part[..., index] for part in self))

@@ -282,10 +282,11 @@ def test_gradients_on_a_domain_match_finite_differences():
         assert torch.autograd.gradcheck(lambda *_, f=function: f(model), inputs, eps=1e-5, atol=1e-4, rtol=1e-2)
 
 
-def test_the_penalty_is_zero_when_safe_and_has_a_gradient_when_hopeless():
+@pytest.mark.parametrize("limits", [(30, None), (1e9, None), (1e9, 2e9)])
+def test_the_penalty_is_zero_when_safe_and_has_a_gradient_when_hopeless(limits):
     model = bumpy()
     assert ChanceConstraint(Bounded(-1), (0, 1)).penalty(model) == 0
-    chance = ChanceConstraint(Bounded(30), (0, 1))
+    chance = ChanceConstraint(Bounded(*limits), (0, 1))
     chance.penalty(model).backward()
     assert chance.probability(model) == 0 and model.mean_module.raw_constant.grad < 0
 
