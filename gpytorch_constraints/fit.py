@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from .chance.constraint import ChanceConstraint
-from .chance.mll import ChanceConstrainedMLL
+from .chance.mll import ChanceConstrainedMLL, check_mll
 from .chance.model import ChanceConstrainedGP
 from .chance.multiplier import Multiplier
 from .evaluation import restored_on_failure
@@ -54,11 +54,7 @@ def fit_mll(
     Raises:
         InfeasibleConstraintError: If the level is out of reach. After any error the model is as it was.
     """
-    if not isinstance(mll, MarginalLogLikelihood):
-        raise ValueError(
-            f"mll is a {type(mll).__name__}; expected a marginal likelihood, such as "
-            "ExactMarginalLogLikelihood(model.likelihood, model)."
-        )
+    check_mll(mll)
     num_restarts, seed = as_integer(num_restarts, "num_restarts"), as_integer(seed, "seed")
     max_iterations = as_integer(max_iterations, "max_iterations", 1)
     plain, chance = _split(mll)
@@ -98,8 +94,6 @@ def _split(mll: Any) -> tuple[MarginalLogLikelihood, ChanceConstraint | None]:
     """The plain objective, and the chance constraint if there is one."""
     if isinstance(mll, ChanceConstrainedMLL):
         return mll.mll, mll.chance_constraint
-    if not getattr(mll, "combine_terms", True):
-        raise ValueError("mll has combine_terms=False, which leaves no total to maximise. Use combine_terms=True.")
     return mll, mll.model.chance_constraint if isinstance(mll.model, ChanceConstrainedGP) else None
 
 

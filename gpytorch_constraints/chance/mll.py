@@ -36,18 +36,12 @@ class ChanceConstrainedMLL(MarginalLogLikelihood):
     """
 
     def __init__(self, mll: MarginalLogLikelihood, chance_constraint: ChanceConstraint) -> None:
-        if not isinstance(mll, MarginalLogLikelihood):
-            raise ValueError(
-                f"mll is a {type(mll).__name__}; expected a marginal likelihood, such as "
-                "ExactMarginalLogLikelihood(likelihood, model) or VariationalELBO(likelihood, model, num_data)."
-            )
+        check_mll(mll)
         if isinstance(mll, ChanceConstrainedMLL) or isinstance(mll.model, ChanceConstrainedGP):
             raise ValueError(
                 "This objective already holds a chance constraint, so wrapping it would penalise twice. Train a "
                 "ChanceConstrainedGP with the stock MLL, and put all the shapes in one ChanceConstraint."
             )
-        if not getattr(mll, "combine_terms", True):
-            raise ValueError("mll has combine_terms=False, which leaves no total to penalise. Use combine_terms=True.")
         check_constraint(chance_constraint, describe(mll.model).anchors.shape[-1])
         super().__init__(mll.likelihood, mll.model)
         self.mll = mll
@@ -63,3 +57,14 @@ class ChanceConstrainedMLL(MarginalLogLikelihood):
         if outputs_in_batch(self.model):  # the value has an entry per output, and their sum must hold one penalty
             penalty = penalty.unsqueeze(-1) / self.model.num_outputs
         return value - penalty
+
+
+def check_mll(mll: Any) -> None:
+    """Refuse anything but a marginal likelihood that returns one total."""
+    if not isinstance(mll, MarginalLogLikelihood):
+        raise ValueError(
+            f"mll is a {type(mll).__name__}; expected a marginal likelihood, such as "
+            "ExactMarginalLogLikelihood(likelihood, model) or VariationalELBO(likelihood, model, num_data)."
+        )
+    if not getattr(mll, "combine_terms", True):
+        raise ValueError("mll has combine_terms=False, which leaves no total to optimise. Use combine_terms=True.")
