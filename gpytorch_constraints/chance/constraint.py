@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..inputs import as_integer
 from ..numerics.sequences import derived_seed, random_signs
+from ..saving import FORMAT_VERSION, encode, take_entries
 from ..shapes import LinearInequality, Shape
 from . import design, saving, search, verification
 from .multiplier import Multiplier
@@ -203,8 +204,8 @@ class ChanceConstraint(nn.Module):
     def _entries(self) -> dict[str, Tensor]:
         progress = self._progress
         return {
-            "format_version": torch.tensor(saving.FORMAT_VERSION),
-            "specification": saving.save_specification(self._specification),
+            "format_version": torch.tensor(FORMAT_VERSION),
+            "specification": encode(self._specification),
             "multiplier": torch.empty(0) if progress.multiplier is None else torch.stack(progress.multiplier),
             "steps": torch.tensor([progress.steps, progress.planned_at]),
             **saving.save_plan(progress.training.plan),
@@ -214,7 +215,7 @@ class ChanceConstraint(nn.Module):
         destination.update({prefix + name: entry for name, entry in self._entries().items()})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
-        if saved := saving.take_entries(state_dict, prefix, self._entries(), reports[0]):
+        if saved := take_entries(state_dict, prefix, self._entries(), reports[0]):
             self._reset(saving.load_specification(saved["specification"], self._specification))
             multiplier = Multiplier(*saved["multiplier"].clone()) if saved["multiplier"].numel() else None
             self._resume_from(saving.load_plan(saved, self._specification), multiplier)

@@ -10,9 +10,9 @@ from gpytorch.models import ExactGP
 from linear_operator import to_linear_operator
 from torch import Tensor, nn
 
+from .. import saving
 from ..evaluation import exact_algebra, scratch_state
 from ..inputs import as_points, as_training_data
-from . import saving
 from .constraint import ChanceConstraint, check_constraint
 
 PENALTY_TERM = "chance_penalty"

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import shapes as sh
-from ..inputs import as_points, as_tensor, check_ordered
+from ..inputs import as_points, check_ordered
+from ..limits import derivative_limits, expand_limit, in_box, limit_at, linear_limits
 from . import functionals
 from .functionals import Functionals
 
@@ -76,7 +77,7 @@ class Requirement:
                 if isinstance(shape, sh.LinearInequality):
                     self._add_linear(shape, output, region)
                 else:
-                    order, lower, upper = _derivative_limits(shape)
+                    order, lower, upper = derivative_limits(shape)
                     box = self._place(shape, region)
                     axes = sh.select(shape, "dim", num_inputs) if order else (0,)
                     self.families += [Family(shape, order, axis, output, box, lower, upper) for axis in axes]
@@ -102,7 +103,7 @@ class Requirement:
 
     def _place(self, shape: sh.Shape, region: Tensor) -> Tensor:
         if self.points is not None:
-            if not _inside(self.points, region).any():
+            if not in_box(self.points, region).any():
                 raise ValueError(f"{_name(shape)}'s region {shape.region} holds none of the points. Move one of them.")
             return region
         box = torch.stack([self.domain[0].maximum(region[0]), self.domain[1].minimum(region[1])])
@@ -123,18 +124,14 @@ class Requirement:
     def _add_linear(self, shape: sh.LinearInequality, output: int, region: Tensor) -> None:
         points = as_points(self._own(shape.points), "LinearInequality's points", region.shape[-1])
         matrix = self._own(shape.matrix)
-        applies = ~((matrix != 0) & ~_inside(points, region)).any(-1)
-        if not applies.any():
-            raise ValueError(f"Every row of LinearInequality uses a point outside its region {shape.region}. Widen it.")
-        lower = torch.where(applies, self._own(-math.inf if shape.lower is None else shape.lower), -math.inf)
-        upper = torch.where(applies, self._own(math.inf if shape.upper is None else shape.upper), math.inf)
+        lower, upper = linear_limits(shape, points, region)
         self._linear.append((functionals.from_matrix(points, matrix, output), lower, upper))
 
     def given(self) -> Rows:
         """The rows at the user's points."""
         parts = [self.rows(0, self.domain[:0])]
         if self.points is not None and self.families:
-            inside = [_inside(self.points, family.box).reshape(-1, self.points.shape[-2]) for family in self.families]
+            inside = [in_box(self.points, family.box).reshape(-1, self.points.shape[-2]) for family in self.families]
             parts = [self.rows(number, self.points[..., mask.any(0), :]) for number, mask in enumerate(inside)]
         return join(parts)
 
@@ -174,59 +171,18 @@ class Requirement:
             if callable(family.lower) or callable(family.upper):
                 check_ordered(lower, upper, f"At the constraint points, {_name(family.shape)}")
             if points.ndim > 2:  # in a batch of points, a row may be in the region for some members only
-                inside = _inside(points, family.box)
+                inside = in_box(points, family.box)
                 lower, upper = lower.where(inside, -math.inf), upper.where(inside, math.inf)
             parts.append((lower, upper))
         for part, *sides in self._linear if linear else ():
-            lower, upper = (_expand(side, (*batch_shape, len(part)), "LinearInequality's limit") for side in sides)
+            lower, upper = (expand_limit(side, (*batch_shape, len(part)), "LinearInequality's limit") for side in sides)
             parts.append((lower, upper))
         return torch.cat([lower for lower, _ in parts], -1), torch.cat([upper for _, upper in parts], -1)
 
     def _limit(self, family: Family, side: str, default: float, points: Tensor, batch_shape: torch.Size) -> Tensor:
-        limit, name, count = getattr(family, side), f"{_name(family.shape)}'s {side}", points.shape[-2]
-        if callable(limit):
-            name += "(x)"
-            value = self._own(as_tensor(limit(points.to(self.dtype, copy=True)), name, allow_infinite=True))
-            value = value.squeeze(-1) if value.shape[-2:] == (count, 1) else value
-            return _expand(value, (*batch_shape, count), name)
-        return _expand(self._own(default if limit is None else limit), batch_shape, name)[..., None].expand(
-            *batch_shape, count
-        )
-
-
-def _expand(value: Tensor, shape: Sequence[int], name: str) -> Tensor:
-    try:
-        return value.expand(shape)
-    except RuntimeError:
-        raise ValueError(
-            f"{name} has shape {tuple(value.shape)}; expected one that broadcasts to {tuple(shape)}. A tensor holds "
-            "one limit per batch member, a function returns one per point, and each output takes a shape of its own."
-        ) from None
-
-
-def _inside(points: Tensor, box: Tensor) -> Tensor:
-    # A point typed as 0.3 in float32 belongs to a region that ends at 0.3 in float64.
-    rounded = box.float().double()
-    return (((points >= box[0]) | (points == rounded[0])) & ((points <= box[1]) | (points == rounded[1]))).all(-1)
+        limit, name = getattr(family, side), f"{_name(family.shape)}'s {side}"
+        return limit_at(default if limit is None else limit, name, points, self.dtype, batch_shape)
 
 
 def _name(shape: sh.Shape) -> str:
     return type(shape).__name__
-
-
-def _derivative_limits(shape: sh.Shape) -> tuple[int, sh.Limit, sh.Limit]:
-    """The order of the derivative that a shape limits, and its limits."""
-    match shape:
-        case sh.Bounded():
-            return 0, shape.lower, shape.upper
-        case sh.Slope():
-            return 1, shape.lower, shape.upper
-        case sh.Increasing():
-            return 1, 0.0, None
-        case sh.Decreasing():
-            return 1, None, 0.0
-        case sh.Convex():
-            return 2, 0.0, None
-        case sh.Concave():
-            return 2, None, 0.0
-    raise ValueError(f"{_name(shape)} is not a shape that a chance constraint knows; use one of the package's.")
