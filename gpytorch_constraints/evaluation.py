@@ -22,6 +22,14 @@ def exact_algebra() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def cacheable() -> Iterator[None]:
+    """Leave inference mode, whose tensors could never enter a graph, and keep the choice about gradients."""
+    with_gradients = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+        yield
+
+
+@contextlib.contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators for code that draws from them, and put them back afterwards."""
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):

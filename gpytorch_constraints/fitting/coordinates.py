@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..basis.pooled import PooledKernel
 from ..numerics.sequences import derived_seed, fixed_normals, sobol_points
 
 # The lengthscale as a share of the inputs' range, and the noise as a share of the targets' variance.
@@ -63,7 +64,7 @@ class _Block:
                 self.constraint.inverse_transform(lower + share * (upper - lower)) if self._is_free() else share.logit()
             )
         if self._is_free():
-            return value / self.unit
+            return self.constraint.inverse_transform(value)
         bound, sign = (lower, 1) if lower.isfinite().all() else (upper, -1)
         return (sign * (value - bound)).maximum(1e-3 * bound.abs()).log().clamp_min(-_LOG_RANGE)
 
@@ -98,6 +99,8 @@ class Coordinates:
     def _unit(self, owner: nn.Module, name: str, parameter: Tensor) -> Tensor | float:
         """The size of a large change in a parameter that has no bound."""
         sd = self.scales.target_variance.sqrt()
+        if isinstance(owner, PooledKernel):
+            return owner.raw_units()
         if name == "inducing_points":
             return _to_shape(self.scales.input_range, parameter.shape) / 10
         if name in ("raw_constant", "covar_factor") or (name == "bias" and hasattr(owner, "weights")):
@@ -142,6 +145,8 @@ class Coordinates:
                 active, spread = getattr(block.owner, "active_dims", None), self.scales.input_range
                 spread = spread if active is None or int(active.max()) >= spread.shape[-1] else spread[..., active]
                 part = block.of_value(length * math.sqrt(spread.shape[-1]) * _to_shape(spread, shape))
+            elif isinstance(block.owner, PooledKernel):
+                part = block.of_raw(block.owner.raw_start(length).double())
             elif block.name in by_member:
                 part = block.of_value(_per_member(by_member[block.name], shape))
             elif block.constraint is not None:

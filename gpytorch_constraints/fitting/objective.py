@@ -12,6 +12,7 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
+from ..basis.posterior import ConstrainedPosterior
 from ..chance.model import PENALTY_TERM
 from ..errors import NonFiniteError
 from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
@@ -98,8 +99,11 @@ class Objective:
             yield self._loss()
 
     def _loss(self) -> Tensor:
-        x = self.model.train_inputs[0] if isinstance(self.model, gpytorch.models.ExactGP) else self._x.double()
-        loss = -self.mll(self.model(x), self._y.double())
+        is_exact = isinstance(self.model, gpytorch.models.ExactGP)
+        x, y = (
+            (self.model.train_inputs[0], self.model.train_targets) if is_exact else (self._x.double(), self._y.double())
+        )
+        loss = -self.mll(self.model(x), y)
         return loss.sum(-1) if outputs_in_batch(self.model) else loss
 
     def evaluate(self, x: Tensor, excess: Callable[[], Tensor] | None = None) -> Evaluation:
@@ -119,13 +123,15 @@ class Objective:
         return Evaluation(*parts)
 
     def training_error(self, x: Tensor) -> Tensor | None:
-        """The root mean square of the targets minus the posterior mean, in the user's units."""
+        """The root mean square of the targets minus the posterior mean (a basis model's mode), in the user's units."""
         if not self._is_regression:
             return None
         with self.settled_at(x), gpytorch.settings.debug(False), gpytorch.settings.skip_posterior_variances():
             model = self.model.eval()
             inputs = model.train_inputs[0] if isinstance(model, gpytorch.models.ExactGP) else self._x.double()
-            square = (model(inputs).mean - self._y).square().flatten(-self._event_ndim).mean(-1)
+            prediction = model(inputs)
+            centre = prediction.mode if isinstance(prediction, ConstrainedPosterior) else prediction.mean
+            square = (centre - self._y).square().flatten(-self._event_ndim).mean(-1)
             square = square if outputs_in_batch(model) else square.unsqueeze(-1)
             units = outcome_units(model)
         return (square if units is None else square * units[1].square()).mean(-1).sqrt()

@@ -1,0 +1,1 @@
+"""Spline models whose shape holds everywhere."""

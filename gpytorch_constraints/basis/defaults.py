@@ -1,0 +1,70 @@
+"""The modules that a `BasisGP` makes for itself. Their raw parameters have no units, so any optimiser suits them."""
+
+import functools
+import math
+
+import gpytorch
+import torch
+from gpytorch.constraints import Interval
+from gpytorch.priors import NormalPrior
+from torch import Tensor
+
+from .data import Data
+
+_FIRST_NOISE, _LEAST_NOISE = 0.01, 1e-8  # as shares of the targets' variance
+_NOISE_SPREAD = 4.0  # the prior sd of its log: enough to stop a few noisy rows from being interpolated
+
+
+class InUnits(Interval):
+    """`origin + unit * raw`, or if `positive`, `origin + unit * exp(raw)`."""
+
+    def __init__(self, origin: Tensor, unit: Tensor, *, positive: bool) -> None:
+        super().__init__(0.0, math.inf)
+        self.positive = positive
+        self.lower_bound = origin.clone() if positive else torch.full_like(origin, -math.inf)
+        self.upper_bound = torch.full_like(origin, math.inf)
+        self.register_buffer("origin", origin.clone())
+        self.register_buffer("unit", unit.clone())
+
+    def transform(self, tensor: Tensor) -> Tensor:
+        return torch.addcmul(self.origin, self.unit, tensor.exp() if self.positive else tensor)
+
+    def inverse_transform(self, transformed_tensor: Tensor) -> Tensor:
+        relative = (transformed_tensor - self.origin) / self.unit
+        return relative.log() if self.positive else relative
+
+    def __repr__(self) -> str:
+        return f"InUnits(positive={self.positive})"
+
+
+def default_likelihood(data: Data) -> gpytorch.likelihoods.GaussianLikelihood:
+    variance = data.scale.square().expand(data.batch_shape).unsqueeze(-1)
+    constraint = InUnits(_LEAST_NOISE * variance, _FIRST_NOISE * variance, positive=True)
+    likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=constraint, batch_shape=data.batch_shape)
+    add_normal_prior(likelihood.noise_covar, "raw_noise", _NOISE_SPREAD)
+    return likelihood
+
+
+def fixed_likelihood(noise: Tensor) -> gpytorch.likelihoods.FixedNoiseGaussianLikelihood:
+    """Without GPyTorch's floor, which is in raw units."""
+    with gpytorch.settings.min_fixed_noise(0.0, 0.0, 0.0):
+        return gpytorch.likelihoods.FixedNoiseGaussianLikelihood(noise)
+
+
+def default_mean(data: Data) -> gpytorch.means.ConstantMean:
+    constraint = InUnits(data.offset.expand(data.batch_shape), data.scale.expand(data.batch_shape), positive=False)
+    return gpytorch.means.ConstantMean(constant_constraint=constraint, batch_shape=data.batch_shape)
+
+
+def add_normal_prior(module: gpytorch.Module, name: str, sd: float) -> None:
+    """A prior about 0 on a raw parameter. Unlike GPyTorch's shortcut for that, it can be pickled."""
+    prior = NormalPrior(0.0, sd, validate_args=False)
+    module.register_prior(f"{name}_prior", prior, functools.partial(_get, name), functools.partial(_set, name))
+
+
+def _get(name: str, module: gpytorch.Module) -> Tensor:
+    return getattr(module, name)
+
+
+def _set(name: str, module: gpytorch.Module, value: Tensor) -> None:
+    module.initialize(**{name: value})
