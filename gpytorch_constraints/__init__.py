@@ -1,5 +1,9 @@
 """Gaussian processes that are positive, bounded, monotone or convex, for GPyTorch."""
 
+from .basis.bases import BSplineBasis, HatBasis
+from .basis.maxmod.interface import maxmod
+from .basis.model import BasisGP
+from .basis.posterior import ConstrainedPosterior
 from .chance.constraint import ChanceConstraint
 from .chance.mll import ChanceConstrainedMLL
 from .chance.model import ChanceConstrainedGP
@@ -12,14 +16,18 @@ from .numerics.srd import srd_probability
 from .shapes import Bounded, Concave, Convex, Decreasing, Increasing, LinearInequality, Slope
 
 __all__ = [
+    "BSplineBasis",
+    "BasisGP",
     "BlockDiagonal",
     "Bounded",
     "ChanceConstrainedGP",
     "ChanceConstrainedMLL",
     "ChanceConstraint",
     "Concave",
+    "ConstrainedPosterior",
     "Convex",
     "Decreasing",
+    "HatBasis",
     "Increasing",
     "InfeasibleConstraintError",
     "LinearInequality",
@@ -27,5 +35,6 @@ __all__ = [
     "Slope",
     "fit_mll",
     "lanczos_root",
+    "maxmod",
     "srd_probability",
 ]

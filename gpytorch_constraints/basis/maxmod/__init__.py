@@ -1,0 +1,1 @@
+"""MaxMod: a greedy search for the active inputs, the blocks and the knots."""

@@ -1,0 +1,197 @@
+"""The greedy loop.
+
+Each step screens the moves by their residuals, compares a short list by marginal likelihood, and picks among the best
+of those by the MaxMod criterion, which is computed from constrained modes. The step with the best evidence is kept.
+"""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from ...errors import InfeasibleConstraintError
+from ...shapes import Decreasing, Increasing, Shape, select
+from ..features import spline_values
+from ..model import BasisGP
+from ..pooled import PooledKernel
+from .distance import Spline, mean_square_difference
+from .evidence import Evidence, Fit
+from .history import History, Step
+from .layout import Layout, Move, undoing
+from .screening import Screen, nearby
+from .start import first_layout
+
+_PATIENCE = 7
+_CLEAR_GAIN = 1.0
+_FINALISTS = 3
+_LEAST_DELIVERED = 0.2  # of the fall in error that a new input promises without the shapes
+_MUCH_UNEXPLAINED = 0.03
+_SMALL = 80  # rows or functions, up to which comparing more moves costs little
+
+
+class Options(NamedTuple):
+    max_block_size: int
+    single_block: bool
+    seed: int
+    alpha: float
+    gamma: float
+    tolerance: float
+
+
+class State(NamedTuple):
+    """`mode` is None if the shapes cannot hold in this layout. `error` is a share of the targets' variance."""
+
+    move: Move
+    fit: Fit
+    mode: Spline | None
+    error: float
+    path: tuple[Step, ...] = ()
+
+
+class Search:
+    def __init__(self, x: Tensor, y: Tensor, shapes: Sequence[Shape], domain: Tensor, options: Options) -> None:
+        self._x, self._y, self._shapes, self.options, self._domain = x, y, shapes, options, domain.cpu().numpy()
+        width = domain[1] - domain[0]
+        self.unit_x = ((x.double() - domain[0]) / width.where(width > 0, 1.0)).clamp(0, 1)
+        everything = Layout(tuple(((i, (0.0, 1.0)),) for i, wide in enumerate((width > 0).tolist()) if wide))
+        data = BasisGP(x, y, everything.basis(self._domain))._data  # raises if a row is outside the domain
+        self.scale = float(data.scale)
+        self._evidence = Evidence(self.unit_x, data.centred() / data.scale)
+        directions = _directions(shapes, x.shape[-1])
+        self._screen = Screen(self._evidence, directions, options.max_block_size, options.single_block)
+        self._barred: set[int] = set()  # inputs in which the data want what the shapes forbid
+        self._tried: set[int] = set()  # inputs that led nowhere from the best step
+        self._stalled = 0.0
+        self._least = layout = first_layout(shapes, domain, x.dtype, single_block=options.single_block)
+        start = self.solved(Move("start", tuple(layout.knots), layout), self._evidence.refit(layout, [1.0]))
+        self._origin = start.fit.evidence
+        self.best = self._current = start._replace(path=(self.step(start, start),))
+
+    def history(self) -> History:
+        return History(self.best.path)
+
+    def advance(self) -> bool:
+        """Make one move, or return False."""
+        layout, fit = self._current.move.layout, self._current.fit
+        if self._stalled >= _PATIENCE or (fit.noise < self.options.tolerance and self._current.mode):
+            return self._undo(self.best) or self._try_again()
+        count = 8 if min(len(self._y), layout.num_functions) <= _SMALL else 3
+        moves = self._screen.moves(layout, self._evidence.residuals(layout, fit), count, self._barred | self._tried)
+        ranked = self._ranked(self._current, moves)
+        if not ranked:
+            return self._undo(self.best)
+        if ranked[0][1].evidence < fit.evidence + _CLEAR_GAIN and self._current.mode:
+            # Several weak inputs hide each other, and show only together. A useless knot costs less, and shows nothing.
+            ranked = [pair for pair in ranked if pair[0].kind != "refine"] or ranked
+        gain = ranked[0][1].evidence - fit.evidence
+        # A move that gains far less than the best is not worth its criterion, which chance alone can make large.
+        finalists = [pair for pair in ranked[:_FINALISTS] if pair[1].evidence - fit.evidence >= min(gain, gain / 2)]
+        states = [self.solved(*self._placed(*pair)) for pair in finalists]
+        chosen = max(states, key=lambda state: self._criterion(self._current, state)[1])
+        fresh = chosen.move.layout.knots.keys() - layout.knots.keys()
+        promised, delivered = fit.noise - chosen.fit.noise, self._current.error - chosen.error
+        if len(fresh) == 1 and delivered < _LEAST_DELIVERED * promised and gain > 0:
+            self._barred |= fresh
+            return True
+        was_stalled = self._stalled
+        self._record(self._current, chosen)
+        while was_stalled and self._undo(self._current):
+            pass
+        return True
+
+    def _ranked(self, state: State, moves: list[Move]) -> list[tuple[Move, Fit]]:
+        layouts = [move.layout for move in moves]
+        fits = self._evidence.compare(state.move.layout, layouts, state.fit.lengthscale) if moves else []
+        return sorted(zip(moves, fits, strict=True), key=lambda pair: -pair[1].evidence)
+
+    def _placed(self, move: Move, fit: Fit) -> tuple[Move, Fit]:
+        """Optimise a new knot's position, by two rounds of a narrowing grid."""
+        for reach in (0.6, 0.15) if move.kind == "refine" else ():
+            trials = self._ranked(self._current, nearby(self._current.move.layout, move, reach))
+            move, fit = max([(move, fit), *trials[:1]], key=lambda pair: pair[1].evidence)
+        return move, fit
+
+    def _try_again(self) -> bool:
+        """With few rows and much unexplained, chance can lead the first attempt astray. Make one without its inputs."""
+        explored = self._current.move.layout.knots.keys() - self.best.move.layout.knots.keys()
+        if self._tried or not explored or len(self._y) > _SMALL or self.best.fit.noise < _MUCH_UNEXPLAINED:
+            return False
+        order = [i for step in self._current.path[len(self.best.path) :] for i in step.inputs if i in explored]
+        self._tried, self._current, self._stalled = set(order[:2]), self.best, 0
+        return bool(self._tried)
+
+    def _undo(self, state: State) -> bool:
+        """Drop or split, if that beats the best step."""
+        needed = [set(dict(block)) for block in self._least.blocks]
+        moves = [
+            move
+            for move in undoing(state.move.layout, single_block=self.options.single_block)
+            if all(inputs <= set(dict(move.layout.block_of(min(inputs)))) for inputs in needed)
+        ]
+        for move, fit in self._ranked(state, moves):
+            if fit.evidence > self.best.fit.evidence and (pruned := self.solved(move, fit)).mode:
+                self._record(state, pruned)
+                return True
+        return False
+
+    def model(self, layout: Layout, fit: Fit) -> BasisGP:
+        """With the pooled hyperparameters."""
+        model = BasisGP(self._x, self._y, layout.basis(self._domain), self._shapes, seed=self.options.seed)
+        kernel = cast(PooledKernel, model.covar_module)
+        kernel.initialize(raw_scales=kernel.raw_start(fit.lengthscale, fit.variance * max(1, len(layout.blocks))))
+        model.likelihood.noise = self._y.new_tensor(max(fit.noise, 2e-8) * self.scale**2)
+        return model
+
+    @torch.no_grad()
+    def best_model(self) -> BasisGP:
+        model = self.model(self.best.move.layout, self.best.fit)
+        if self.best.mode is None:
+            model._solve()  # raises, with the cause
+        return model
+
+    @torch.no_grad()
+    def solved(self, move: Move, fit: Fit, model: BasisGP | None = None) -> State:
+        with contextlib.suppress(InfeasibleConstraintError):
+            model = model or self.model(move.layout, fit)
+            coefficients, data = model._solve()[1], model._data
+            error = (spline_values(data.groups, data.x, coefficients) - data.centred()).square().mean() / self.scale**2
+            return State(move, fit, Spline.of(model.basis, coefficients), float(error))
+        return State(move, fit, None, math.nan)
+
+    def _criterion(self, before: State, after: State) -> tuple[float, float]:
+        """L2Mod and the criterion. Two fresh inputs merge without growth, and an exact fit has no error."""
+        if after.mode is None or before.mode is None:
+            return math.nan, -math.inf if after.mode is None else math.inf
+        l2mod = mean_square_difference(after.mode, before.mode) / self.scale**2
+        growth = max(1, after.move.layout.num_functions - before.move.layout.num_functions)
+        return l2mod, l2mod / (growth**self.options.alpha * max(after.error, 1e-12) ** self.options.gamma)
+
+    def step(self, before: State, after: State) -> Step:
+        kind, inputs, layout, knot = after.move
+        if knot is not None:
+            lower, upper = self._domain[:, inputs[0]].tolist()
+            knot = lower + (upper - lower) * knot
+        error, evidence = math.sqrt(after.error) * self.scale, after.fit.evidence - self._origin
+        return Step(kind, inputs, knot, *self._criterion(before, after), error, evidence, layout.basis(self._domain))
+
+    def _record(self, before: State, state: State) -> None:
+        length = state.fit.lengthscale
+        refitted = self._evidence.refit(state.move.layout, [length / 1.5, length * 1.5])
+        state = state._replace(fit=max(state.fit, refitted))
+        self._current = state._replace(path=(*before.path, self.step(before, state)))
+        self._stalled += 1 if self.best.mode else 0.25  # while the shapes cannot hold, keep looking for longer
+        if state.mode and (not self.best.mode or state.fit.evidence > self.best.fit.evidence):
+            self.best, self._stalled, self._tried = self._current, 0, set()
+
+
+def _directions(shapes: Sequence[Shape], count: int) -> list[int]:
+    """For each input, 1 if the function must rise in it everywhere, -1 if it must fall, and otherwise 0."""
+    signs = [0] * count
+    for shape in shapes:
+        if isinstance(shape, Increasing | Decreasing) and shape.region is None:
+            for number in select(shape, "dim", count):
+                signs[number] = 1 if isinstance(shape, Increasing) else -1
+    return signs
