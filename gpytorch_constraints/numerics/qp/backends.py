@@ -1,52 +1,9 @@
-"""Forward solvers from other packages. Neither is trusted: their answers are assessed like any other."""
+"""qpth as a forward solver. It is not trusted: its answers are assessed like any other."""
 
-from concurrent.futures import ThreadPoolExecutor
-
-import daqp
-import numpy as np
 import torch
-from torch import Tensor
 
 from .dense import Dense
 from .system import Point, Problem
-
-_DAQP_EQUALITY = 5
-_ENTRIES_PER_THREAD = 20_000
-
-
-def solve_with_daqp(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The solutions and multipliers from daqp's dual active-set method; NaN where it fails, as on a singular Q."""
-    assert isinstance(problem.system, Dense)
-    # daqp would whiten the problem itself, but batched LAPACK does it several times faster.
-    factor, failed = torch.linalg.cholesky_ex(problem.system.Q)
-    stacked = torch.cat([problem.system.C, problem.linear.unsqueeze(-2)], -2)
-    rows = np.ascontiguousarray(torch.linalg.solve_triangular(factor, stacked.mT, upper=False).mT.numpy())
-    C, linear, limit, identity = (
-        rows[:, :-1],
-        rows[:, -1],
-        np.ascontiguousarray(problem.limit.numpy()),
-        np.eye(rows.shape[-1]),
-    )
-    equal = problem.equal.numpy()
-    upper, lower, sense = np.minimum(limit, 1e30), np.where(equal, limit, -1e30), equal * np.intc(_DAQP_EQUALITY)
-    z, multipliers = np.full_like(linear, np.nan), np.zeros_like(limit)
-
-    def solve(members: np.ndarray) -> None:
-        for i in members:
-            data = identity, linear[i], C[i], upper[i], lower[i], sense.copy()
-            found, _, status, info = daqp.solve(*data, primal_tol=1e-12, eps_prox=0)
-            if status > 0:
-                z[i], multipliers[i] = found, info["lam"]
-
-    definite = np.flatnonzero(failed.numpy() == 0)
-    workers = min(torch.get_num_threads(), len(z), C.size // _ENTRIES_PER_THREAD)
-    if workers > 1:  # daqp releases the interpreter lock
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(solve, np.array_split(definite, workers)))
-    else:
-        solve(definite)
-    solution = torch.linalg.solve_triangular(factor.mT, torch.from_numpy(z).unsqueeze(-1), upper=True)
-    return solution.squeeze(-1), torch.from_numpy(multipliers)
 
 
 def require_qpth() -> None:

@@ -76,26 +76,41 @@ class Dense(NamedTuple):
     def on_active(self, active: Tensor, precision: float) -> "NullSpaceSolver":
         return NullSpaceSolver(self, active, precision, alone=True)
 
-    def packed_rows(self, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The active rows moved to the front and padded with zero rows; their indices; and which are not padding."""
-        present, index = active.sort(dim=-1, descending=True, stable=True)
-        width = max(1, int(active.sum(-1).max()))
-        present, index = present[..., :width], index[..., :width]
-        rows = self.C.gather(-2, index.unsqueeze(-1).expand(*index.shape, self.C.shape[-1]))
-        return rows.mul_(present.unsqueeze(-1)), index, present
+    def factored(self) -> "Factored":
+        if torch.equal(self.Q, _identity(self.Q)):  # a least-distance problem, which may be large
+            return Factored(self.Q, self.Q.new_zeros(len(self.Q)), self.C)
+        factor, failed = torch.linalg.cholesky_ex(self.Q)
+        return Factored(factor, failed, solve_triangular(factor, self.C.mT, upper=False).mT)
+
+
+class Factored(NamedTuple):
+    """Q's Cholesky factor `L`, where it has not `failed`, and the whitened rows `C L^-T`."""
+
+    factor: Tensor
+    failed: Tensor
+    rows: Tensor
+
+
+def packed_rows(rows: Tensor, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The active rows moved to the front and padded with zero rows; their indices; and which are not padding."""
+    present, index = active.sort(dim=-1, descending=True, stable=True)
+    width = max(1, int(active.sum(-1).max()))
+    present, index = present[..., :width], index[..., :width]
+    rows = rows.gather(-2, index.unsqueeze(-1).expand(*index.shape, rows.shape[-1]))
+    return rows.mul_(present.unsqueeze(-1)), index, present
 
 
 class RangeSpaceSolver:
     """The quick active-set solver: two Cholesky factors. It is right only for the members marked `usable`."""
 
-    def __init__(self, system: Dense, active: Tensor) -> None:
-        self._shape, (rows, self._index, self._present) = active.shape, system.packed_rows(active)
-        self._factor, definite = system.definite_factor(_WELL_POSED)
-        self._whitened = solve_triangular(self._factor, rows.mT, upper=False)
-        gram = self._whitened.mT.bmm(self._whitened)
-        gram.diagonal(dim1=-2, dim2=-1).add_(~self._present)
+    def __init__(self, system: Dense, factored: Factored, active: Tensor) -> None:
+        self._factor, failed, rows = factored
+        self._shape, (rows, self._index, present) = active.shape, packed_rows(rows, active)
+        self._whitened = rows.mT
+        gram = rows.bmm(self._whitened)
+        gram.diagonal(dim1=-2, dim2=-1).add_(~present)
         self._gram_factor, independent = _checked_cholesky(gram, _WELL_POSED)
-        self.usable = definite & independent
+        self.usable = _sound(system.Q, self._factor, failed, _WELL_POSED) & independent
 
     def adjoint(self, force: Tensor) -> tuple[Tensor, Tensor]:
         """The `z` and `y` with `Q z + C'y = force` and `C z = 0` on the active rows."""
@@ -115,7 +130,7 @@ class NullSpaceSolver:
 
     def __init__(self, system: Dense, active: Tensor, precision: float, *, alone: bool) -> None:
         self._system = system
-        rows, self._index, self._present = system.packed_rows(active)
+        rows, self._index, self._present = packed_rows(system.C, active)
         width, size = rows.shape[-2:]
         left, values, right = torch.linalg.svd(rows)
         spanned = values > precision * values[..., :1]
@@ -163,8 +178,12 @@ class NullSpaceSolver:
 
 def _checked_cholesky(matrix: Tensor, least_pivot: float) -> tuple[Tensor, Tensor]:
     factor, failed = torch.linalg.cholesky_ex(matrix)
+    return factor, _sound(matrix, factor, failed, least_pivot)
+
+
+def _sound(matrix: Tensor, factor: Tensor, failed: Tensor, least_pivot: float) -> Tensor:
     pivots = factor.diagonal(dim1=-2, dim2=-1).square() / matrix.diagonal(dim1=-2, dim2=-1)
-    return factor, (pivots.amin(-1) > least_pivot) & (failed == 0)
+    return (pivots.amin(-1) > least_pivot) & (failed == 0)
 
 
 def _identity(like: Tensor) -> Tensor:

@@ -159,7 +159,8 @@ class _Solve(torch.autograd.Function):
     def forward(ctx: Any, arguments: _Arguments, solver: str, *tensors: Tensor) -> Tensor:
         with torch.inference_mode():  # on small problems, autograd's bookkeeping is a large part of the time
             problem, ctx.packed = _problem(arguments, solver)
-            ctx.point = solve(problem, solver, torch.finfo(arguments.items[0].dtype).eps, arguments.batch_shape)
+            eps = torch.finfo(arguments.items[0].dtype).eps
+            ctx.point, ctx.factored = solve(problem, solver, eps, arguments.batch_shape)
         ctx.system, ctx.arguments = problem.system, arguments
         ctx.save_for_backward(*tensors)
         z = ctx.point.z if ctx.packed is None else ctx.point.z[:, ctx.packed.variables]
@@ -177,7 +178,7 @@ class _Solve(torch.autograd.Function):
         if packed is not None:
             force = torch.zeros_like(z).index_copy_(1, packed.variables, force)
         with torch.inference_mode():
-            dz, dy, y = sensitivities(ctx.system, ctx.point, force)
+            dz, dy, y = sensitivities(ctx.system, ctx.factored, ctx.point, force)
         primal, dual = torch.stack([z, dz], -1), torch.stack([dy, y], -1)
         if packed is not None:
             primal, dual = primal[:, packed.variables], dual[:, packed.rows]

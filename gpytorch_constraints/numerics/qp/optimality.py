@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .dense import Dense, RangeSpaceSolver
+from .dense import Dense, Factored, RangeSpaceSolver
 from .scaling import balance
 from .system import ActiveSolver, Point, Problem, System, largest
 
@@ -71,11 +71,13 @@ def _refine(
     return z, y
 
 
-def sensitivities(system: System, point: Point, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def sensitivities(
+    system: System, factored: Factored | None, point: Point, upstream: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The adjoint `(z, y)` for the gradient `upstream`, and the point's own multipliers. Both have the least norm."""
     if not isinstance(system, Dense):
         return _sturdy_sensitivities(system, point, upstream)
-    quick = RangeSpaceSolver(system, point.active)
+    quick = RangeSpaceSolver(system, factored or system.factored(), point.active)
     found = (*quick.adjoint(upstream), point.multipliers)
     if quick.usable.all():
         return found

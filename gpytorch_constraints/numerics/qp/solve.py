@@ -10,31 +10,38 @@ import torch
 from torch import Tensor
 
 from ...errors import ConvergenceError, InfeasibleConstraintError
-from .backends import solve_with_daqp, solve_with_qpth
-from .dense import Dense
+from .backends import solve_with_qpth
+from .dense import Dense, Factored
 from .interior_point import STYLES, InteriorPoint, Style
 from .optimality import ACCEPTABLE, EXACT, INDEPENDENT, assess, polish
+from .projection import solve_by_projection
 from .scaling import Scaled, normalised
+from .semismooth import separates, solve_by_blocks
+from .structured import Structured
 from .system import Point, Problem, largest
 
-_MOST_DAQP_VARIABLES = 700
 _POLISH_ROUNDS = 6
 _PROOF = 1e-6
 
 
-def solve(problem: Problem, solver: str, eps: float, batch_shape: torch.Size) -> Point:
-    """`eps` is the precision of the user's Q, and `batch_shape` serves to name a member in an error."""
-    z = problem.linear
-    if solver == "auto" and isinstance(problem.system, Dense) and z.is_cpu and z.shape[-1] <= _MOST_DAQP_VARIABLES:
-        error, point = assess(problem, *solve_with_daqp(problem))
-        if error.max() <= EXACT:
-            return point
+def solve(problem: Problem, solver: str, eps: float, batch_shape: torch.Size) -> tuple[Point, Factored | None]:
+    """The solutions, and any factors that the backward pass can reuse.
+
+    `eps` is the precision of the user's Q, and `batch_shape` serves to name a member in an error.
+    """
+    system, linear, limit, equal = problem
+    with_daqp, factored = solver == "auto" and linear.is_cpu, None
+    if with_daqp and isinstance(system, Dense):
+        factored = system.factored()
+        error, point = assess(problem, *solve_by_projection(problem, factored))
+    elif with_daqp and isinstance(system, Structured) and separates(system):
+        error, point = assess(problem, *solve_by_blocks(problem))
     else:
-        error = torch.full_like(z[:, 0], torch.inf)
-        point = Point(
-            torch.zeros_like(z), torch.zeros_like(problem.limit), problem.equal.expand_as(problem.limit).clone()
-        )
-    return _Search(problem, error, point, eps, batch_shape).finish(solver)
+        error = torch.full_like(linear[:, 0], torch.inf)
+        point = Point(torch.zeros_like(linear), torch.zeros_like(limit), equal.expand_as(limit).clone())
+    if float(error.max()) > EXACT:
+        point = _Search(problem, error, point, eps, batch_shape).finish(solver)
+    return point, factored
 
 
 class _Search:

@@ -92,7 +92,7 @@ class _Border:
         if system.coupling.shape[-2]:
             self.columns = torch.cat([system.factor, system.coupling.mT * strength.unsqueeze(-2)], -1)
         self._whitened = (root.mT @ system.by_block(self.columns)).flatten(1, 2)
-        gram = _lower_gram(self._whitened)
+        gram = lower_gram(self._whitened)
         gram.diagonal(dim1=-2, dim2=-1).add_(torch.nn.functional.pad(softness, (system.factor.shape[-1], 0), value=1.0))
         self._factor = sturdy_cholesky(gram)
 
@@ -125,13 +125,13 @@ class _ActiveSolver:
         return torch.cat([self._blocks.shortest(own, self._system.split_rows(units)[0]).flatten(1), shared], -1)
 
 
-def _lower_gram(columns: Tensor) -> Tensor:
+def lower_gram(columns: Tensor) -> Tensor:
     """`columns.mT @ columns`, right in the lower triangle, which is all that a Cholesky factorisation reads."""
     width = columns.shape[-1]
-    gram = columns.new_zeros(len(columns), width, width)
+    gram = columns.new_zeros(*columns.shape[:-2], width, width)
     strip = max(64, width // 4)
     for start in range(0, width, strip):
-        gram[:, start : start + strip, : start + strip] = (
+        gram[..., start : start + strip, : start + strip] = (
             columns[..., start : start + strip].mT @ columns[..., : start + strip]
         )
     return gram

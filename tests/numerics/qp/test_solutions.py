@@ -195,7 +195,10 @@ def test_an_unconverged_member_is_named(monkeypatch):
 
 
 def test_a_wrong_answer_from_daqp_is_not_passed_on(monkeypatch):
-    monkeypatch.setattr("daqp.solve", lambda Q, p, C, *_, **__: (np.ones(len(p)), 0, 1, {"lam": np.ones(len(C))}))
+    def wrong(Q, p, C, *_, **__):
+        return np.ones(len(p)), 0, 1, {"lam": np.ones(len(C)), "iterations": 1}
+
+    monkeypatch.setattr("daqp.solve", wrong)
     problem = random_qp(6, 9, 1)
     assert_optimal(QPLayer()(*problem), *problem)
 

@@ -1,0 +1,91 @@
+"""Newton's method on the low-rank part of a structured problem, with each block solved exactly.
+
+With the blocks whitened, the objective is `|u|^2 / 2 + |F'u|^2 / 2 + p'u`. Given `m = F'u`, the blocks separate, and
+`u(m)` is the feasible point nearest to `-p - F m`. The dual function of `m` is concave and piecewise quadratic, with
+gradient `F'u(m) - m` and curvature `I + F'PF`, where `P` projects onto the null space of the active rows. So Newton's
+method ends on the exact solution, and each step needs a product only as large as the active set.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .dense import packed_rows
+from .projection import Polyhedra
+from .structured import Structured, lower_gram
+from .system import Problem, cholesky_solve, sturdy_cholesky
+
+_MAX_STEPS = 30  # about the cost of the interior-point method, which takes over
+_MAX_TRIALS = 12
+_FLAT = 0.3  # a line search ends where the slope is this share of its first value
+_ROUNDING = 1e-15
+
+
+def separates(system: Structured) -> bool:
+    return not system.coupling.shape[-2] and bool(system.blocks.definite_factor()[1].all())
+
+
+def solve_by_blocks(problem: Problem) -> tuple[Tensor, Tensor]:
+    """The solutions and multipliers of a problem that `separates`; NaN where the method gives up."""
+    members = torch.arange(len(problem.linear), device=problem.linear.device).split(1)
+    z, multipliers = zip(*(_Dual(problem.take(member)).maximise() for member in members), strict=True)
+    return torch.cat(z), torch.cat(multipliers)
+
+
+class _Iterate(NamedTuple):
+    m: Tensor
+    centre: Tensor  # -p - F m, by block
+    u: Tensor
+    multipliers: Tensor
+    gradient: Tensor
+
+
+class _Dual:
+    """The dual function of a single problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        assert isinstance(problem.system, Structured)
+        system, self._forward, transposed = problem.system.whitened()
+        self._factor, self._rows = system.factor[0], system.blocks.C[0]
+        self._by_block = system.by_block(system.factor)[0]
+        self._blocks = Polyhedra(self._rows, system.by_block(problem.limit)[0], system.by_block(problem.equal[None])[0])
+        self._free_curvature = lower_gram(self._factor)
+        self._free_curvature.diagonal().add_(1.0)
+        # p and F m cancel to many digits. So they meet once, before whitening, and the centre is updated from then on.
+        m = cholesky_solve(sturdy_cholesky(self._free_curvature), -transposed(problem.linear)[0] @ self._factor)
+        centre = -transposed(problem.linear + problem.system.factor[0] @ m)
+        self._unconstrained = m, system.by_block(centre)[0]
+
+    def maximise(self) -> tuple[Tensor, Tensor]:
+        at, rounding = self._evaluate(*self._unconstrained), _ROUNDING * self._free_curvature.diagonal().sqrt()
+        for _ in range(_MAX_STEPS):
+            if not (at.gradient.abs() > rounding * at.centre.norm()).any():  # solved, or NaN
+                return self._forward(at.u.view(1, -1)), at.multipliers.view(1, -1)
+            at = self._search(at, self._newton_step(at))
+        return torch.full_like(at.u.view(1, -1), torch.nan), at.multipliers.view(1, -1)
+
+    def _evaluate(self, m: Tensor, centre: Tensor, guess: Tensor | None = None) -> _Iterate:
+        u, multipliers = self._blocks.nearest(centre, guess)
+        return _Iterate(m, centre, u, multipliers, u.flatten() @ self._factor - m)
+
+    def _newton_step(self, at: _Iterate) -> Tensor:
+        rows, _, present = packed_rows(self._rows, at.multipliers != 0)  # daqp keeps these independent
+        held = (torch.linalg.qr(rows.mT).Q.mT @ self._by_block)[present]
+        return cholesky_solve(sturdy_cholesky(self._free_curvature - lower_gram(held)), at.gradient)
+
+    def _search(self, start: _Iterate, step: Tensor) -> _Iterate:
+        """The full step, or else a point near the line's maximum. It uses slopes, as values drown in rounding."""
+        move, first = (self._factor @ step).view_as(start.centre), float(start.gradient @ step)
+        at, length, (short, rising), (long, falling) = start, 1.0, (0.0, first), (1.0, 0.0)
+        for _ in range(_MAX_TRIALS):
+            at = self._evaluate(start.m + length * step, start.centre - length * move, at.multipliers != 0)
+            slope = float(at.gradient @ step)
+            if slope < -_FLAT * first:
+                long, falling = length, slope
+            elif slope > _FLAT * first and length < 1:
+                short, rising = length, slope
+            else:
+                break
+            length = short + (long - short) * min(max(rising / (rising - falling), 0.3), 0.7)
+        return at
