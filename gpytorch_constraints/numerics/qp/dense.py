@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from .system import Solve, cholesky_solve, sturdy_cholesky, times
+from .system import Newton, Solve, cholesky_solve, sturdy_cholesky, times
 
 _DEFINITE = 1e-14  # the least pivot, relative to its diagonal entry, that is curvature and not rounding
 _WELL_POSED = 1e-8  # the least relative pivot at which plain Cholesky factors need no refinement
@@ -40,10 +40,11 @@ class Dense(NamedTuple):
         return _checked_cholesky(self.Q, least_pivot)
 
     def whitening(self) -> tuple["Dense", Tensor]:
-        factor, definite = self.definite_factor()
+        flat = torch.diag_embed(self.diagonal() == 0).to(self.Q)  # slack variables stay as they are
+        factor, definite = _checked_cholesky(self.Q + flat, _DEFINITE)
         identity, definite = _identity(self.Q), definite[..., None, None]
         transform = solve_triangular(factor.where(definite, identity).mT, identity, upper=True)
-        return Dense(identity.where(definite, self.Q), self.C @ transform), transform
+        return Dense((identity - flat).where(definite, self.Q), self.C @ transform), transform
 
     def whitened(self) -> tuple["Dense", Solve, Solve]:
         system, transform = self.whitening()
@@ -69,9 +70,14 @@ class Dense(NamedTuple):
         matrix.diagonal(dim1=-2, dim2=-1).add_(ridge)
         return sturdy_cholesky(matrix)
 
-    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Solve:
+    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
         factor = self.newton_factor(weights, ridge, careful)
-        return lambda force: cholesky_solve(factor, force)
+
+        def solve(force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+            z = cholesky_solve(factor, force + self.rows_transposed(weights * gap))
+            return z, weights * (self.rows(z) - gap)
+
+        return solve
 
     def on_active(self, active: Tensor, precision: float) -> "NullSpaceSolver":
         return NullSpaceSolver(self, active, precision, alone=True)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .system import Point, Problem, largest
 
-_STAGES = (1e-4, 1e-7, 1e-10)  # how much doubt about the active set may remain when a point is offered for polishing
+# How much doubt about the active set may remain when a point is offered for polishing.
+_STAGES = (1e-5, 1e-7, 1e-9, 1e-11)
 _MAX_ITERATIONS = 150
 _PATIENCE = 15
 
@@ -17,11 +18,18 @@ class Style(NamedTuple):
     distance: float  # the least distance of the start from the boundary
     least_ridge: float
     most_ridge: float
-    careful: bool
+    careful: bool = True
+    whiten: bool = False  # it serves an ill-conditioned Q, and misleads where Q hardly matters
+    refinements: int = 0  # of each Newton step; they help a GP's problems, and harm nearly linear ones
 
 
-# From the quickest to the surest.
-STYLES = (Style(1e-6, 1e-12, 1e-8, False), Style(1.0, 1e-14, 1e-14, True), Style(1e3, 1e-16, 1e-16, True))
+# From the quickest to the surest. The first is for dense problems only: Woodbury's identity is too unstable for it.
+STYLES = (
+    Style(1e-6, 1e-12, 1e-8, careful=False, whiten=True),
+    Style(10.0, 1e-14, 1e-14, whiten=True, refinements=2),
+    Style(1.0, 1e-14, 1e-14),
+    Style(1e3, 1e-16, 1e-16),
+)
 
 
 class InteriorPoint:
@@ -81,7 +89,7 @@ class InteriorPoint:
         system, linear, _, equal = self._problem
         weights = self._used / self._limit.abs().clamp_min(1).square().where(~equal, 1.0)
         solve = system.newton(weights, torch.full_like(self.infeasible, 1e-6), False)
-        z = solve(system.rows_transposed(weights * self._limit) - linear)
+        z = solve(-linear, self._limit)[0]
         slack = (self._limit - system.rows(z)) * self._inequality
         shift = (1.5 * largest(slack.clamp_max(0))).maximum(1e-2 * largest(z)).clamp_min(self._style.distance)
         slack = (slack.clamp_min(0) + shift).where(self._inequality, 1.0)
@@ -98,19 +106,24 @@ class InteriorPoint:
         )
         solve = system.newton(weights, ridge, self._style.careful)
 
-        def direction(wanted: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        def direction(wanted: Tensor, refinements: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             """Newton's step towards changing each `slack * y` by `wanted`, and how far it stays positive."""
             shifted = gap - wanted / positive * inequality
-            dz = solve(force + system.rows_transposed(weights * shifted))
-            dy = weights * (system.rows(dz) - shifted)
+            dz, dy = solve(force, shifted)
+            for _ in range(refinements):
+                left = force - system.hessian(dz) - ridge * dz - system.rows_transposed(dy)
+                if not (largest(left) > 1e-2 * largest(force).maximum(mean).clamp_min(1e-15)).any():
+                    break
+                more_z, more_y = solve(left, torch.zeros_like(gap))
+                dz, dy = dz + more_z, dy + more_y
             ds = (wanted - slack * dy) / positive * inequality
             shrinkage = (-torch.minimum(ds / slack, dy / positive * inequality)).amax(-1, keepdim=True)
             return dz, ds, dy, 1 / shrinkage.clamp_min(1e-30)
 
-        _, ds, dy, length = direction(-slack * y)
+        _, ds, dy, length = direction(-slack * y, 0)
         length = length.clamp_max(1)
         centring = (self._mean((slack + length * ds) * (y + length * dy)) / mean.clamp_min(1e-300)) ** 3
-        dz, ds, dy, length = direction(centring.clamp(1e-6, 1) * mean - slack * y - ds * dy)
+        dz, ds, dy, length = direction(centring.clamp(1e-6, 1) * mean - slack * y - ds * dy, self._style.refinements)
         length = (0.995 * length).clamp_max(1)
         return length * dz, length * ds, length * dy
 

@@ -43,17 +43,17 @@ def assess(problem: Problem, z: Tensor, multipliers: Tensor, least_size: Tensor 
 def polish(problem: Problem, point: Point, rounds: int, precision: float) -> Iterator[Point]:
     """Solve the conditions on the active set, then correct the set, in turns. The problem should be normalised."""
     system, linear, limit, equal = problem
-    z, y, active = point
+    (z, y, active), previous = point, torch.inf
     for _ in range(rounds):
-        z, y = _refine(
-            system, system.on_active(active, precision), -linear, limit.where(active, 0.0), active, z, y * active
-        )
+        solver = system.on_active(active, precision)
+        z, y = _refine(system, solver, -linear, limit.where(active, 0.0), active, z, y * active)
         yield Point(z, y, active)
         broken = system.rows(z) - limit > precision / 100 * largest(z)
         corrected = (active & (y >= 0)) | broken | equal
-        if torch.equal(corrected, active):
+        changes = (corrected != active).sum(-1)
+        if not ((changes > 0) & (changes <= previous)).any():  # settled, or straying
             return
-        active = corrected
+        active, previous = corrected, changes
 
 
 def _refine(

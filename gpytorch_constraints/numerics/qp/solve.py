@@ -54,18 +54,14 @@ class _Search:
 
     def finish(self, solver: str) -> Point:
         self._attempt(self._error.isfinite() & (self._error > EXACT), self._current)
-        # Whitening serves an ill-conditioned Q, and misleads where Q hardly matters; so each is the other's fallback.
-        dense = isinstance(self._problem.system, Dense)
-        own = [
-            (functools.partial(self._interior_point, style), whiten)
-            for style, whiten in zip(STYLES, (dense, not dense, False), strict=True)
-        ]
+        styles = STYLES if isinstance(self._problem.system, Dense) else STYLES[1:]
+        own = [(functools.partial(self._interior_point, style), style.whiten) for style in styles]
         for method, whiten in [(self._qpth, True), (self._qpth, False)] if solver == "qpth" else own:
             self._attempt(self._unsettled(), functools.partial(_in_coordinates, method, whiten))
         failed = self._error > self._acceptable
         if failed.any():
             if solver == "qpth":  # it cannot tell why it failed
-                self._attempt(failed, functools.partial(_in_coordinates, *own[1]))
+                self._attempt(failed, functools.partial(_in_coordinates, *own[2]))
             self._raise(failed, solver)
         return self._point
 
@@ -97,7 +93,8 @@ class _Search:
                 for point in polish(rest.problem, start, _POLISH_ROUNDS, precision):
                     if self._record(own, rest, point):
                         return
-            self._record(own, rest, start)
+            if self._record(own, rest, start):
+                return
 
     def _record(self, members: Tensor, scaled: Scaled, point: Point) -> bool:
         """Keep the answers that are better, and say whether all these members are now exact."""
@@ -166,6 +163,6 @@ def _in_coordinates(
         return
     system, linear, limit, equal = scaled.problem
     system, forward, transposed = system.whitened()
-    inner = normalised(Problem(system, transposed(linear), limit, equal), passes=0)
+    inner = normalised(Problem(system, transposed(linear), limit, equal), passes=4, only_flat=True)
     for point in map(inner.restore, method(members, inner.problem)):
         yield point._replace(z=forward(point.z))

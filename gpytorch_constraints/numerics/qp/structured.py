@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 
 from .dense import Dense, NullSpaceSolver
-from .system import Solve, cholesky_solve, sturdy_cholesky, times
+from .system import Newton, Solve, cholesky_solve, sturdy_cholesky, times
 
 
 class Structured(NamedTuple):
@@ -68,14 +68,22 @@ class Structured(NamedTuple):
         blocks, concave = self.blocks.convexified(eps)
         return self._replace(blocks=blocks), concave.any(-1)
 
-    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Solve:
+    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
         own, shared = self.split_rows(weights)
         factor = self.blocks.newton_factor(own, ridge.unsqueeze(-1), careful)
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        border = _Border(
-            self, solve_triangular(factor.mT, identity, upper=True), shared.sqrt(), torch.ones_like(shared)
-        )
-        return lambda force: border.solve(force, 0.0)[0]
+        strength, rank = shared.sqrt(), self.factor.shape[-1]
+        border = _Border(self, solve_triangular(factor.mT, identity, upper=True), strength, torch.ones_like(shared))
+
+        def solve(force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+            # The border gives the coupling rows' multipliers. Taken from z, they would carry its error times a weight.
+            own_gap, shared_gap = self.split_rows(gap)
+            force = force + self.blocks.rows_transposed(own * own_gap).flatten(1)
+            z, m = border.solve(force, torch.nn.functional.pad(strength * shared_gap, (rank, 0)))
+            y = own * (self.blocks.rows(self.by_block(z)) - own_gap)
+            return z, torch.cat([y.flatten(1), strength * m[:, rank:]], -1)
+
+        return solve
 
     def on_active(self, active: Tensor, precision: float) -> "_ActiveSolver":
         return _ActiveSolver(self, active, precision)
@@ -96,7 +104,7 @@ class _Border:
         gram.diagonal(dim1=-2, dim2=-1).add_(torch.nn.functional.pad(softness, (system.factor.shape[-1], 0), value=1.0))
         self._factor = sturdy_cholesky(gram)
 
-    def solve(self, force: Tensor, gap: Tensor | float) -> tuple[Tensor, Tensor]:
+    def solve(self, force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
         half = times(self._root.mT, self._system.by_block(force)).flatten(1)
         m = cholesky_solve(self._factor, times(self._whitened.mT, half) - gap)
         return times(self._root, self._system.by_block(half - times(self._whitened, m))).flatten(1), m

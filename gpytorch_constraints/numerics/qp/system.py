@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 Solve = Callable[[Tensor], Tensor]
+Newton = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class ActiveSolver(Protocol):
@@ -42,8 +43,11 @@ class System(Protocol):
     def convexified(self, eps: float) -> tuple["System", Tensor]:
         """The system without negative curvature of the size of rounding, and which members have more than that."""
 
-    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Solve:
-        """A solver for `Q + C' diag(weights) C + ridge I`. If `careful`, it is slower and bears wider weights."""
+    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
+        """From `force` and `gap` to the `z` and `y` with `(Q + ridge I) z + C'y = force` and `y = weights (C z - gap)`.
+
+        If `careful`, it is slower and bears wider weights.
+        """
 
     def on_active(self, active: Tensor, precision: float) -> ActiveSolver:
         """A solver that copes with a singular Q, and with rows dependent to `precision`. Equilibrate first."""
