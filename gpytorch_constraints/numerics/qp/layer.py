@@ -140,8 +140,8 @@ def _problem(arguments: _Arguments, solver: str) -> tuple[Problem, Packed | None
     linear, limit = joined([p], 1), joined(limits, 1)
     equal = torch.arange(limit.shape[-1], 0, -1, device=limit.device) <= num_equalities
     small = solver == "auto" and size <= _FEW_VARIABLES and limit.is_cpu
-    packed = None if isinstance(Q, Tensor) or solver == "qpth" or small else pack(Q, matrices, batch_shape)
-    if packed is None:
+    packed = None if isinstance(Q, Tensor) or solver == "qpth" else pack(Q, matrices, batch_shape)
+    if packed is None or (small and packed.system.sums_accurately()):
         _check_size(members * size * (size + limit.shape[-1]))
         Q = joined([to_dense(Q)], 2)
         return Problem(

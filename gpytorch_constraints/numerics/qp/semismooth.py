@@ -16,7 +16,9 @@ from .projection import Polyhedra
 from .structured import Structured, lower_gram
 from .system import Problem, cholesky_solve, sturdy_cholesky
 
-_MAX_STEPS = 30  # about the cost of the interior-point method, which takes over
+# A step costs a fixed part, plus the share of the variables that active rows hold. By the end of the budget, the
+# interior-point method would have finished, so it takes over.
+_FIXED_COST, _BUDGET = 0.2, 18.0
 _MAX_TRIALS = 12
 _FLAT = 0.3  # a line search ends where the slope is this share of its first value
 _ROUNDING = 1e-15
@@ -59,10 +61,12 @@ class _Dual:
 
     def maximise(self) -> tuple[Tensor, Tensor]:
         at, rounding = self._evaluate(*self._unconstrained), _ROUNDING * self._free_curvature.diagonal().sqrt()
-        for _ in range(_MAX_STEPS):
+        spent = 0.0
+        while spent < _BUDGET:
             if not (at.gradient.abs() > rounding * at.centre.norm()).any():  # solved, or NaN
                 return self._forward(at.u.view(1, -1)), at.multipliers.view(1, -1)
             at = self._search(at, self._newton_step(at))
+            spent += _FIXED_COST + int(at.multipliers.count_nonzero()) / at.u.numel()
         return torch.full_like(at.u.view(1, -1), torch.nan), at.multipliers.view(1, -1)
 
     def _evaluate(self, m: Tensor, centre: Tensor, guess: Tensor | None = None) -> _Iterate:
