@@ -11,6 +11,7 @@ from .system import Newton, Solve, cholesky_solve, sturdy_cholesky, times
 
 _DEFINITE = 1e-14  # the least pivot, relative to its diagonal entry, that is curvature and not rounding
 _WELL_POSED = 1e-8  # the least relative pivot at which plain Cholesky factors need no refinement
+_SMALL = 100  # up to this many variables, looking for a shortcut costs more than it saves
 
 
 class Dense(NamedTuple):
@@ -83,7 +84,7 @@ class Dense(NamedTuple):
         return NullSpaceSolver(self, active, precision, alone=True)
 
     def factored(self) -> "Factored":
-        if torch.equal(self.Q, _identity(self.Q)):  # a least-distance problem, which may be large
+        if self.Q.shape[-1] > _SMALL and torch.equal(self.Q, _identity(self.Q)):  # a least-distance problem
             return Factored(self.Q, self.Q.new_zeros(len(self.Q)), self.C)
         factor, failed = torch.linalg.cholesky_ex(self.Q)
         return Factored(factor, failed, solve_triangular(factor, self.C.mT, upper=False).mT)

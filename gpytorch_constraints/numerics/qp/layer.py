@@ -102,16 +102,22 @@ def _checked(*raw: Any) -> _Arguments:
     if len(set(batches.values())) > 1:
         batch_shape = broadcast_shape(**{f"{name}'s batch": shape for name, shape in batches.items()})
     _check_size(batch_shape.numel() * size * 8)
-    for name, item in named.items():
-        for tensor in _tensors(item):
-            as_tensor(tensor, name, allow_infinite=name == "h")
+    _check_values(named)
+    floating = [item for item in given if item.dtype.is_floating_point]
+    num_equalities = named["b"].shape[-1] if "b" in named else 0
+    return _Arguments(list(named.values()), num_equalities, batch_shape, common_dtype(*(floating or named.values())))
+
+
+def _check_values(named: dict[str, Matrix]) -> None:
+    tensors = [(name, tensor.detach()) for name, item in named.items() for tensor in _tensors(item)]
+    if math.isfinite(sum(tensor.sum().item() for _, tensor in tensors)):
+        return
+    for name, tensor in tensors:
+        as_tensor(tensor, name, allow_infinite=name == "h")
     if "h" in named and (named["h"] == -math.inf).any():
         raise InfeasibleConstraintError(
             f"The QP is infeasible: h is -inf at index {first_index(named['h'] == -math.inf)}. For no limit, use +inf."
         )
-    floating = [item for item in given if item.dtype.is_floating_point]
-    num_equalities = named["b"].shape[-1] if "b" in named else 0
-    return _Arguments(list(named.values()), num_equalities, batch_shape, common_dtype(*(floating or named.values())))
 
 
 def _check_size(entries: int) -> None:
@@ -133,7 +139,10 @@ def _problem(arguments: _Arguments, solver: str) -> tuple[Problem, Packed | None
     matrices, limits = rest[::2] or [p.new_zeros(1, size)], rest[1::2] or [p.new_full((1,), math.inf)]
 
     def joined(parts: list[Tensor], ndim: int) -> Tensor:
-        parts = [part.detach().double().expand(batch_shape + part.shape[-ndim:]) for part in parts]
+        parts = [part.detach().double() for part in parts]
+        if len(parts) == 1 and parts[0].shape[:-ndim] == (members,) == batch_shape:
+            return parts[0]
+        parts = [part.expand(batch_shape + part.shape[-ndim:]) for part in parts]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, -ndim)
         return whole.reshape(members, *whole.shape[-ndim:])
 
@@ -144,9 +153,7 @@ def _problem(arguments: _Arguments, solver: str) -> tuple[Problem, Packed | None
     if packed is None or (small and packed.system.sums_accurately()):
         _check_size(members * size * (size + limit.shape[-1]))
         Q = joined([to_dense(Q)], 2)
-        return Problem(
-            Dense((Q + Q.mT).div_(2), joined([to_dense(m) for m in matrices], 2)), linear, limit, equal
-        ), None
+        return Problem(Dense(Q.lerp(Q.mT, 0.5), joined([to_dense(m) for m in matrices], 2)), linear, limit, equal), None
     system, variables, rows = packed
     linear = linear.new_zeros(members, system.factor.shape[-2]).index_copy_(1, variables, linear)
     padding = torch.full_like(system.rows(linear), math.inf)

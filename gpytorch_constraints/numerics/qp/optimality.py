@@ -22,21 +22,19 @@ def assess(problem: Problem, z: Tensor, multipliers: Tensor, least_size: Tensor 
     """
     system, linear, limit, equal = problem
     sizes, reach = system.map(torch.abs), z.abs()
-    reach = reach + (1e-4 * largest(reach) + least_size)
+    reach = reach.add(largest(reach), alpha=1e-4).add_(least_size)
     excess = (system.rows(z) - limit) / (sizes.rows(reach) + limit.abs()).mul_(_SLACK_ALLOWANCE).add_(1e-300)
     excess = excess.nan_to_num_(-1.0)  # where the limit is infinite
-    multipliers = multipliers.where(equal | ((multipliers > 0) & (excess > -ACCEPTABLE)), 0.0)
-    bound = equal | (multipliers > 0)
+    bound = equal | ((multipliers > 0) & (excess > -ACCEPTABLE))
+    multipliers = multipliers.where(bound, 0.0)
     pull = linear.abs() + sizes.rows_transposed(multipliers.abs())
     terms = sizes.hessian(reach) + pull
     # Far out along a direction without curvature, the rounding in Q z would excuse any residual, and hide that the
     # problem is unbounded. So the residual must also be small beside the other forces, unless p is zero.
-    strongest = largest(pull)
-    terms = (terms + (1e-4 * largest(terms) + 1e-300)).minimum(
-        1e6 * strongest.where(linear.any(-1, keepdim=True), torch.inf)
-    )
+    ceiling = 1e6 * largest(pull).where(linear.any(-1, keepdim=True), torch.inf)
+    terms = terms.add(largest(terms), alpha=1e-4).add_(1e-300).minimum(ceiling)
     force = (system.hessian(z) + linear + system.rows_transposed(multipliers)) / terms
-    error = largest(torch.cat([force, excess.where(bound | (excess > 0), 0.0)], -1)).squeeze(-1)
+    error = largest(torch.cat([force, excess.where(bound, excess.relu())], -1)).squeeze(-1)
     return error.nan_to_num_(torch.inf), Point(z, multipliers, bound | (excess > -EXACT))
 
 
