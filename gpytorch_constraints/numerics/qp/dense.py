@@ -85,7 +85,7 @@ class Dense(NamedTuple):
 
     def factored(self) -> "Factored":
         if self.Q.shape[-1] > _SMALL and torch.equal(self.Q, _identity(self.Q)):  # a least-distance problem
-            return Factored(self.Q, self.Q.new_zeros(len(self.Q)), self.C)
+            return Factored(self.Q, self.Q.new_zeros(len(self.Q), dtype=torch.int32), self.C)
         factor, failed = torch.linalg.cholesky_ex(self.Q)
         return Factored(factor, failed, solve_triangular(factor, self.C.mT, upper=False).mT)
 
@@ -112,18 +112,24 @@ class RangeSpaceSolver:
 
     def __init__(self, system: Dense, factored: Factored, active: Tensor) -> None:
         self._factor, failed, rows = factored
-        self._shape, (rows, self._index, present) = active.shape, packed_rows(rows, active)
-        self._whitened = rows.mT
-        gram = rows.bmm(self._whitened)
-        gram.diagonal(dim1=-2, dim2=-1).add_(~present)
-        self._gram_factor, independent = _checked_cholesky(gram, _WELL_POSED)
-        self.usable = _sound(system.Q, self._factor, failed, _WELL_POSED) & independent
+        self._shape = active.shape
+        if len(active) == 1 and len(index := active[0].nonzero().squeeze(-1)):  # nothing to pad
+            self._rows, self._index = rows.index_select(1, index), index[None]
+            gram = self._rows.bmm(self._rows.mT)
+        else:
+            self._rows, self._index, present = packed_rows(rows, active)
+            gram = self._rows.bmm(self._rows.mT)
+            gram.diagonal(dim1=-2, dim2=-1).add_(~present)
+        self._gram_factor, dependent = torch.linalg.cholesky_ex(gram)
+        pivots = torch.cat([_pivots(system.Q, self._factor), _pivots(gram, self._gram_factor)], -1)
+        self.usable = (pivots.amin(-1) > _WELL_POSED) & (failed + dependent == 0)
 
     def adjoint(self, force: Tensor) -> tuple[Tensor, Tensor]:
         """The `z` and `y` with `Q z + C'y = force` and `C z = 0` on the active rows."""
         half = solve_triangular(self._factor, force.unsqueeze(-1), upper=False)
-        y = torch.cholesky_solve(self._whitened.mT.bmm(half), self._gram_factor)
-        z = solve_triangular(self._factor.mT, half.baddbmm(self._whitened, y, alpha=-1), upper=True)
+        y = solve_triangular(self._gram_factor, self._rows.bmm(half), upper=False)
+        y = solve_triangular(self._gram_factor.mT, y, upper=True)
+        z = solve_triangular(self._factor.mT, half.baddbmm_(self._rows.mT, y, alpha=-1), upper=True)
         return z.squeeze(-1), y.new_zeros(self._shape).scatter_(-1, self._index, y.squeeze(-1))
 
 
@@ -185,12 +191,11 @@ class NullSpaceSolver:
 
 def _checked_cholesky(matrix: Tensor, least_pivot: float) -> tuple[Tensor, Tensor]:
     factor, failed = torch.linalg.cholesky_ex(matrix)
-    return factor, _sound(matrix, factor, failed, least_pivot)
+    return factor, (_pivots(matrix, factor).amin(-1) > least_pivot) & (failed == 0)
 
 
-def _sound(matrix: Tensor, factor: Tensor, failed: Tensor, least_pivot: float) -> Tensor:
-    pivots = factor.diagonal(dim1=-2, dim2=-1).square() / matrix.diagonal(dim1=-2, dim2=-1)
-    return (pivots.amin(-1) > least_pivot) & (failed == 0)
+def _pivots(matrix: Tensor, factor: Tensor) -> Tensor:
+    return factor.diagonal(dim1=-2, dim2=-1).square() / matrix.diagonal(dim1=-2, dim2=-1)
 
 
 def _identity(like: Tensor) -> Tensor:
