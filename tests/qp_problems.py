@@ -1,5 +1,8 @@
 """Quadratic programs for the tests, and an independent solver."""
 
+import functools
+import math
+
 import clarabel
 import numpy as np
 import scipy.optimize
@@ -39,6 +42,19 @@ def gp_qp(knots, inputs, kernel, noise, *, whiten, seed=0):
     return [precision + features.T @ features / noise, -features.T @ y / noise, G @ root, 0 * G[:, 0]], root
 
 
+def monotone_block(knots, inputs, kernel, lengthscale, x):
+    """A tensor block's prior root, its whitened rows for increasing in every input, and its whitened features at x."""
+    axis, identity = grid(knots), torch.eye(knots, dtype=F64)
+    covariance = base_kernel(kernel).double()(axis * (math.log(2) / lengthscale)).to_dense().detach()
+    root = torch.linalg.cholesky(
+        functools.reduce(torch.kron, [covariance] * inputs) + 1e-10 * torch.eye(knots**inputs, dtype=F64)
+    )
+    steps = [[identity.diff(dim=0) if i == j else identity for i in range(inputs)] for j in range(inputs)]
+    hats = (1 - (x.unsqueeze(-1) - axis).abs() * (knots - 1)).clamp_min(0).unbind(-2)
+    features = functools.reduce(lambda a, b: (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2), hats)
+    return root, -torch.cat([functools.reduce(torch.kron, step) for step in steps]) @ root, features @ root
+
+
 def reference(Q, p, G, h, A=None, b=None):
     """Clarabel's solution of one problem."""
     A, b = (G[:0], h[:0]) if A is None else (A, b)
@@ -56,15 +72,18 @@ def reference(Q, p, G, h, A=None, b=None):
     return torch.from_numpy(np.array(solution.x))
 
 
-def least_distance(Q, p, G):
+def least_distance(Q, p, G, *, factor=None):
     """The solution for a definite Q and `G z <= 0`, from SciPy's non-negative least squares on the dual."""
-    factor = torch.linalg.cholesky(Q)
+    factor = torch.linalg.cholesky(Q) if factor is None else factor
     rows, centre = (
         torch.linalg.solve_triangular(factor, G.T, upper=False),
         torch.linalg.solve_triangular(factor, -p[:, None], upper=False),
     )
     rows = rows / rows.norm(dim=0)
-    weights = scipy.optimize.nnls(rows.numpy(), centre[:, 0].numpy(), maxiter=100 * len(G))[0]
+    matrix, target = rows.numpy(), centre[:, 0].numpy()
+    weights = scipy.optimize.nnls(matrix, target, maxiter=100 * len(G))[0]
+    if (matrix.T @ (target - matrix @ weights)).max() > 1e-10 * abs(target).max():  # dependent rows can mislead it
+        weights = scipy.optimize.lsq_linear(matrix, target, (0, np.inf), method="bvls", tol=1e-15).x
     return torch.linalg.solve_triangular(factor.T, centre - rows @ torch.from_numpy(weights)[:, None], upper=True)[:, 0]
 
 

@@ -21,7 +21,7 @@ from .system import Problem, cholesky_solve, sturdy_cholesky
 _FIXED_COST, _BUDGET = 0.2, 18.0
 _MAX_TRIALS = 12
 _FLAT = 0.3  # a line search ends where the slope is this share of its first value
-_ROUNDING = 1e-15
+_ROUNDING = 2e-15
 
 
 def separates(system: Structured) -> bool:
@@ -54,6 +54,7 @@ class _Dual:
         self._blocks = Polyhedra(self._rows, system.by_block(problem.limit)[0], system.by_block(problem.equal[None])[0])
         self._free_curvature = lower_gram(self._factor)
         self._free_curvature.diagonal().add_(1.0)
+        self._curvature, self._active = self._free_curvature, torch.zeros_like(self._rows[..., 0], dtype=torch.bool)
         # p and F m cancel to many digits. So they meet once, before whitening, and the centre is updated from then on.
         m = cholesky_solve(sturdy_cholesky(self._free_curvature), -transposed(problem.linear)[0] @ self._factor)
         centre = -transposed(problem.linear + problem.system.factor[0] @ m)
@@ -61,22 +62,35 @@ class _Dual:
 
     def maximise(self) -> tuple[Tensor, Tensor]:
         at, rounding = self._evaluate(*self._unconstrained), _ROUNDING * self._free_curvature.diagonal().sqrt()
-        spent = 0.0
-        while spent < _BUDGET:
-            if not (at.gradient.abs() > rounding * at.centre.norm()).any():  # solved, or NaN
-                return self._forward(at.u.view(1, -1)), at.multipliers.view(1, -1)
+        allowance, spent = 1, 0.0
+        # Where daqp fails, NaN ends the loop.
+        while (at.gradient.abs() > (noise := allowance * rounding * (at.centre.norm() + at.u.norm()))).any():
+            if spent > _BUDGET:
+                return torch.full_like(at.u.view(1, -1), torch.nan), at.multipliers.view(1, -1)
+            if (at.gradient.abs() < 100 * noise).all():  # one more step does all that steps can do
+                allowance = 100
             at = self._search(at, self._newton_step(at))
             spent += _FIXED_COST + int(at.multipliers.count_nonzero()) / at.u.numel()
-        return torch.full_like(at.u.view(1, -1), torch.nan), at.multipliers.view(1, -1)
+        return self._forward(at.u.view(1, -1)), at.multipliers.view(1, -1)
 
     def _evaluate(self, m: Tensor, centre: Tensor, guess: Tensor | None = None) -> _Iterate:
         u, multipliers = self._blocks.nearest(centre, guess)
         return _Iterate(m, centre, u, multipliers, u.flatten() @ self._factor - m)
 
     def _newton_step(self, at: _Iterate) -> Tensor:
-        rows, _, present = packed_rows(self._rows, at.multipliers != 0)  # daqp keeps these independent
-        held = (torch.linalg.qr(rows.mT).Q.mT @ self._by_block)[present]
-        return cholesky_solve(sturdy_cholesky(self._free_curvature - lower_gram(held)), at.gradient)
+        active = at.multipliers != 0  # daqp keeps these rows independent
+        changed = (active != self._active).any(-1)
+        if 3 * changed.sum() > len(changed):
+            self._curvature = self._free_curvature - self._held(active, slice(None))
+        elif changed.any():
+            self._curvature = self._curvature + self._held(self._active, changed) - self._held(active, changed)
+        self._active = active
+        return cholesky_solve(sturdy_cholesky(self._curvature), at.gradient)
+
+    def _held(self, active: Tensor, blocks: Tensor | slice) -> Tensor:
+        """`F'(I - P)F` for some blocks: the curvature that their active rows take away."""
+        rows, _, present = packed_rows(self._rows[blocks], active[blocks])
+        return lower_gram((torch.linalg.qr(rows.mT).Q.mT @ self._by_block[blocks])[present])
 
     def _search(self, start: _Iterate, step: Tensor) -> _Iterate:
         """The full step, or else a point near the line's maximum. It uses slopes, as values drown in rounding."""

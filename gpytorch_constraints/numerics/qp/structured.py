@@ -141,7 +141,7 @@ def lower_gram(columns: Tensor) -> Tensor:
     """`columns.mT @ columns`, right in the lower triangle, which is all that a Cholesky factorisation reads."""
     width = columns.shape[-1]
     gram = columns.new_zeros(*columns.shape[:-2], width, width)
-    strip = max(64, width // 4)
+    strip = max(72, width // 8)
     for start in range(0, width, strip):
         gram[..., start : start + strip, : start + strip] = (
             columns[..., start : start + strip].mT @ columns[..., : start + strip]

@@ -216,6 +216,7 @@ def test_missing_qpth_names_its_install_command(monkeypatch):
             {"Q": torch.stack([torch.eye(2), torch.tensor([1.0, -1]).diag()])},
             "Q at batch index 1 has a negative eigenvalue",
         ),
+        ({"Q": torch.tensor([1.0, -1]).diag(), "p": torch.zeros(2)}, "negative eigenvalue"),
         ({"Q": torch.ones(2, 3)}, "Q has shape"),
         ({"Q": None}, "Q or p is missing"),
         ({"p": [0, math.inf]}, "p has 1 NaN or infinite"),

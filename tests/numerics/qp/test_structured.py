@@ -75,6 +75,35 @@ def test_no_square_matrix_is_built_forward_or_backward(solver):
     assert_close(z, QPLayer()(*dense(assemble(*tensors))))
 
 
+def separable(rank, seed):
+    """Too many variables to be made dense, and no coupling rows. One block has an equality, and one no rows."""
+    *blocks, factor, _, A, p = parts([4, 1, 17, 30, 9] * 4, rank, batch=(2,), seed=seed)
+    Q = BlockDiagonal(*(root @ root.mT for root in blocks[:20]))
+    G = BlockDiagonal(*blocks[20:])
+    h = 0.3 * uniform(G.shape[-2]).index_fill(0, torch.tensor([3, 50]), math.inf)
+    return Q + ops.RootLinearOperator(factor) if rank else Q, 5 * p, G, h, A * (torch.arange(244) < 4), h[:1] / 100
+
+
+@pytest.mark.parametrize("rank", [0, 1, 12, 100])
+def test_newtons_method_on_the_low_rank_part_needs_no_other_method(monkeypatch, rank):
+    monkeypatch.setattr("gpytorch_constraints.numerics.qp.solve.InteriorPoint", None)
+    Q, p, G, h, A, b = separable(rank, seed=rank)
+    z, used = QPLayer()(Q, p.requires_grad_(), G, h, A, b), h.isfinite()
+    for i in range(2):
+        expected = reference(Q[i].to_dense(), p[i].detach(), G[i].to_dense()[used], h[used], A[i], b)
+        assert_close(z[i], expected, atol=1e-5, rtol=0)
+    others = QPLayer()(*dense((Q, p, G, h, A, b)))
+    assert_close(*(torch.autograd.grad(each, p, normal(2, 244)) for each in (z, others)))
+
+
+def test_an_infeasible_block_names_its_member():
+    Q, p, G, _, _, _ = separable(3, seed=0)
+    with pytest.raises(InfeasibleConstraintError, match="batch index 1 is infeasible"):
+        QPLayer()(
+            Q, p, BlockDiagonal(*(torch.cat([rows, -rows], -2) for rows in G.blocks)), [[1.0] * 896, [-1.0] * 896]
+        )
+
+
 @pytest.mark.parametrize("whiten", [True, False])
 @pytest.mark.parametrize("noise", [1e-2, 1e-5, 1e-8])
 def test_an_additive_gp_on_monotone_grids(noise, whiten):
