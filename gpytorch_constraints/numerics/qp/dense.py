@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from .system import Solve, cholesky_solve, sturdy_cholesky, times
+from .system import Newton, Solve, cholesky_solve, sturdy_cholesky, times
 
 _DEFINITE = 1e-14  # the least pivot, relative to its diagonal entry, that is curvature and not rounding
 _WELL_POSED = 1e-8  # the least relative pivot at which plain Cholesky factors need no refinement
+_SMALL = 100  # up to this many variables, looking for a shortcut costs more than it saves
 
 
 class Dense(NamedTuple):
@@ -40,10 +41,11 @@ class Dense(NamedTuple):
         return _checked_cholesky(self.Q, least_pivot)
 
     def whitening(self) -> tuple["Dense", Tensor]:
-        factor, definite = self.definite_factor()
+        flat = torch.diag_embed(self.diagonal() == 0).to(self.Q)  # slack variables stay as they are
+        factor, definite = _checked_cholesky(self.Q + flat, _DEFINITE)
         identity, definite = _identity(self.Q), definite[..., None, None]
         transform = solve_triangular(factor.where(definite, identity).mT, identity, upper=True)
-        return Dense(identity.where(definite, self.Q), self.C @ transform), transform
+        return Dense((identity - flat).where(definite, self.Q), self.C @ transform), transform
 
     def whitened(self) -> tuple["Dense", Solve, Solve]:
         system, transform = self.whitening()
@@ -69,39 +71,65 @@ class Dense(NamedTuple):
         matrix.diagonal(dim1=-2, dim2=-1).add_(ridge)
         return sturdy_cholesky(matrix)
 
-    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Solve:
+    def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
         factor = self.newton_factor(weights, ridge, careful)
-        return lambda force: cholesky_solve(factor, force)
+
+        def solve(force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+            z = cholesky_solve(factor, force + self.rows_transposed(weights * gap))
+            return z, weights * (self.rows(z) - gap)
+
+        return solve
 
     def on_active(self, active: Tensor, precision: float) -> "NullSpaceSolver":
         return NullSpaceSolver(self, active, precision, alone=True)
 
-    def packed_rows(self, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The active rows moved to the front and padded with zero rows; their indices; and which are not padding."""
-        present, index = active.sort(dim=-1, descending=True, stable=True)
-        width = max(1, int(active.sum(-1).max()))
-        present, index = present[..., :width], index[..., :width]
-        rows = self.C.gather(-2, index.unsqueeze(-1).expand(*index.shape, self.C.shape[-1]))
-        return rows.mul_(present.unsqueeze(-1)), index, present
+    def factored(self) -> "Factored":
+        if self.Q.shape[-1] > _SMALL and torch.equal(self.Q, _identity(self.Q)):  # a least-distance problem
+            return Factored(self.Q, self.Q.new_zeros(len(self.Q), dtype=torch.int32), self.C)
+        factor, failed = torch.linalg.cholesky_ex(self.Q)
+        return Factored(factor, failed, solve_triangular(factor, self.C.mT, upper=False).mT)
+
+
+class Factored(NamedTuple):
+    """Q's Cholesky factor `L`, where it has not `failed`, and the whitened rows `C L^-T`."""
+
+    factor: Tensor
+    failed: Tensor
+    rows: Tensor
+
+
+def packed_rows(rows: Tensor, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The active rows moved to the front and padded with zero rows; their indices; and which are not padding."""
+    present, index = active.sort(dim=-1, descending=True, stable=True)
+    width = max(1, int(active.sum(-1).max()))
+    present, index = present[..., :width], index[..., :width]
+    rows = rows.gather(-2, index.unsqueeze(-1).expand(*index.shape, rows.shape[-1]))
+    return rows.mul_(present.unsqueeze(-1)), index, present
 
 
 class RangeSpaceSolver:
     """The quick active-set solver: two Cholesky factors. It is right only for the members marked `usable`."""
 
-    def __init__(self, system: Dense, active: Tensor) -> None:
-        self._shape, (rows, self._index, self._present) = active.shape, system.packed_rows(active)
-        self._factor, definite = system.definite_factor(_WELL_POSED)
-        self._whitened = solve_triangular(self._factor, rows.mT, upper=False)
-        gram = self._whitened.mT.bmm(self._whitened)
-        gram.diagonal(dim1=-2, dim2=-1).add_(~self._present)
-        self._gram_factor, independent = _checked_cholesky(gram, _WELL_POSED)
-        self.usable = definite & independent
+    def __init__(self, system: Dense, factored: Factored, active: Tensor) -> None:
+        self._factor, failed, rows = factored
+        self._shape = active.shape
+        if len(active) == 1 and len(index := active[0].nonzero().squeeze(-1)):  # nothing to pad
+            self._rows, self._index = rows.index_select(1, index), index[None]
+            gram = self._rows.bmm(self._rows.mT)
+        else:
+            self._rows, self._index, present = packed_rows(rows, active)
+            gram = self._rows.bmm(self._rows.mT)
+            gram.diagonal(dim1=-2, dim2=-1).add_(~present)
+        self._gram_factor, dependent = torch.linalg.cholesky_ex(gram)
+        pivots = torch.cat([_pivots(system.Q, self._factor), _pivots(gram, self._gram_factor)], -1)
+        self.usable = (pivots.amin(-1) > _WELL_POSED) & (failed + dependent == 0)
 
     def adjoint(self, force: Tensor) -> tuple[Tensor, Tensor]:
         """The `z` and `y` with `Q z + C'y = force` and `C z = 0` on the active rows."""
         half = solve_triangular(self._factor, force.unsqueeze(-1), upper=False)
-        y = torch.cholesky_solve(self._whitened.mT.bmm(half), self._gram_factor)
-        z = solve_triangular(self._factor.mT, half.baddbmm(self._whitened, y, alpha=-1), upper=True)
+        y = solve_triangular(self._gram_factor, self._rows.bmm(half), upper=False)
+        y = solve_triangular(self._gram_factor.mT, y, upper=True)
+        z = solve_triangular(self._factor.mT, half.baddbmm_(self._rows.mT, y, alpha=-1), upper=True)
         return z.squeeze(-1), y.new_zeros(self._shape).scatter_(-1, self._index, y.squeeze(-1))
 
 
@@ -115,7 +143,7 @@ class NullSpaceSolver:
 
     def __init__(self, system: Dense, active: Tensor, precision: float, *, alone: bool) -> None:
         self._system = system
-        rows, self._index, self._present = system.packed_rows(active)
+        rows, self._index, self._present = packed_rows(system.C, active)
         width, size = rows.shape[-2:]
         left, values, right = torch.linalg.svd(rows)
         spanned = values > precision * values[..., :1]
@@ -163,8 +191,11 @@ class NullSpaceSolver:
 
 def _checked_cholesky(matrix: Tensor, least_pivot: float) -> tuple[Tensor, Tensor]:
     factor, failed = torch.linalg.cholesky_ex(matrix)
-    pivots = factor.diagonal(dim1=-2, dim2=-1).square() / matrix.diagonal(dim1=-2, dim2=-1)
-    return factor, (pivots.amin(-1) > least_pivot) & (failed == 0)
+    return factor, (_pivots(matrix, factor).amin(-1) > least_pivot) & (failed == 0)
+
+
+def _pivots(matrix: Tensor, factor: Tensor) -> Tensor:
+    return factor.diagonal(dim1=-2, dim2=-1).square() / matrix.diagonal(dim1=-2, dim2=-1)
 
 
 def _identity(like: Tensor) -> Tensor:

@@ -102,16 +102,22 @@ def _checked(*raw: Any) -> _Arguments:
     if len(set(batches.values())) > 1:
         batch_shape = broadcast_shape(**{f"{name}'s batch": shape for name, shape in batches.items()})
     _check_size(batch_shape.numel() * size * 8)
-    for name, item in named.items():
-        for tensor in _tensors(item):
-            as_tensor(tensor, name, allow_infinite=name == "h")
+    _check_values(named)
+    floating = [item for item in given if item.dtype.is_floating_point]
+    num_equalities = named["b"].shape[-1] if "b" in named else 0
+    return _Arguments(list(named.values()), num_equalities, batch_shape, common_dtype(*(floating or named.values())))
+
+
+def _check_values(named: dict[str, Matrix]) -> None:
+    tensors = [(name, tensor.detach()) for name, item in named.items() for tensor in _tensors(item)]
+    if math.isfinite(sum(tensor.sum().item() for _, tensor in tensors)):
+        return
+    for name, tensor in tensors:
+        as_tensor(tensor, name, allow_infinite=name == "h")
     if "h" in named and (named["h"] == -math.inf).any():
         raise InfeasibleConstraintError(
             f"The QP is infeasible: h is -inf at index {first_index(named['h'] == -math.inf)}. For no limit, use +inf."
         )
-    floating = [item for item in given if item.dtype.is_floating_point]
-    num_equalities = named["b"].shape[-1] if "b" in named else 0
-    return _Arguments(list(named.values()), num_equalities, batch_shape, common_dtype(*(floating or named.values())))
 
 
 def _check_size(entries: int) -> None:
@@ -133,20 +139,21 @@ def _problem(arguments: _Arguments, solver: str) -> tuple[Problem, Packed | None
     matrices, limits = rest[::2] or [p.new_zeros(1, size)], rest[1::2] or [p.new_full((1,), math.inf)]
 
     def joined(parts: list[Tensor], ndim: int) -> Tensor:
-        parts = [part.detach().double().expand(batch_shape + part.shape[-ndim:]) for part in parts]
+        parts = [part.detach().double() for part in parts]
+        if len(parts) == 1 and parts[0].shape[:-ndim] == (members,) == batch_shape:
+            return parts[0]
+        parts = [part.expand(batch_shape + part.shape[-ndim:]) for part in parts]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts, -ndim)
         return whole.reshape(members, *whole.shape[-ndim:])
 
     linear, limit = joined([p], 1), joined(limits, 1)
     equal = torch.arange(limit.shape[-1], 0, -1, device=limit.device) <= num_equalities
     small = solver == "auto" and size <= _FEW_VARIABLES and limit.is_cpu
-    packed = None if isinstance(Q, Tensor) or solver == "qpth" or small else pack(Q, matrices, batch_shape)
-    if packed is None:
+    packed = None if isinstance(Q, Tensor) or solver == "qpth" else pack(Q, matrices, batch_shape)
+    if packed is None or (small and packed.system.sums_accurately()):
         _check_size(members * size * (size + limit.shape[-1]))
         Q = joined([to_dense(Q)], 2)
-        return Problem(
-            Dense((Q + Q.mT).div_(2), joined([to_dense(m) for m in matrices], 2)), linear, limit, equal
-        ), None
+        return Problem(Dense(Q.lerp(Q.mT, 0.5), joined([to_dense(m) for m in matrices], 2)), linear, limit, equal), None
     system, variables, rows = packed
     linear = linear.new_zeros(members, system.factor.shape[-2]).index_copy_(1, variables, linear)
     padding = torch.full_like(system.rows(linear), math.inf)
@@ -159,7 +166,8 @@ class _Solve(torch.autograd.Function):
     def forward(ctx: Any, arguments: _Arguments, solver: str, *tensors: Tensor) -> Tensor:
         with torch.inference_mode():  # on small problems, autograd's bookkeeping is a large part of the time
             problem, ctx.packed = _problem(arguments, solver)
-            ctx.point = solve(problem, solver, torch.finfo(arguments.items[0].dtype).eps, arguments.batch_shape)
+            eps = torch.finfo(arguments.items[0].dtype).eps
+            ctx.point, ctx.factored = solve(problem, solver, eps, arguments.batch_shape)
         ctx.system, ctx.arguments = problem.system, arguments
         ctx.save_for_backward(*tensors)
         z = ctx.point.z if ctx.packed is None else ctx.point.z[:, ctx.packed.variables]
@@ -177,7 +185,7 @@ class _Solve(torch.autograd.Function):
         if packed is not None:
             force = torch.zeros_like(z).index_copy_(1, packed.variables, force)
         with torch.inference_mode():
-            dz, dy, y = sensitivities(ctx.system, ctx.point, force)
+            dz, dy, y = sensitivities(ctx.system, ctx.factored, ctx.point, force)
         primal, dual = torch.stack([z, dz], -1), torch.stack([dy, y], -1)
         if packed is not None:
             primal, dual = primal[:, packed.variables], dual[:, packed.rows]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .dense import Dense, RangeSpaceSolver
+from .dense import Dense, Factored, RangeSpaceSolver
 from .scaling import balance
 from .system import ActiveSolver, Point, Problem, System, largest
 
@@ -22,38 +22,36 @@ def assess(problem: Problem, z: Tensor, multipliers: Tensor, least_size: Tensor 
     """
     system, linear, limit, equal = problem
     sizes, reach = system.map(torch.abs), z.abs()
-    reach = reach + (1e-4 * largest(reach) + least_size)
+    reach = reach.add(largest(reach), alpha=1e-4).add_(least_size)
     excess = (system.rows(z) - limit) / (sizes.rows(reach) + limit.abs()).mul_(_SLACK_ALLOWANCE).add_(1e-300)
     excess = excess.nan_to_num_(-1.0)  # where the limit is infinite
-    multipliers = multipliers.where(equal | ((multipliers > 0) & (excess > -ACCEPTABLE)), 0.0)
-    bound = equal | (multipliers > 0)
+    bound = equal | ((multipliers > 0) & (excess > -ACCEPTABLE))
+    multipliers = multipliers.where(bound, 0.0)
     pull = linear.abs() + sizes.rows_transposed(multipliers.abs())
     terms = sizes.hessian(reach) + pull
     # Far out along a direction without curvature, the rounding in Q z would excuse any residual, and hide that the
     # problem is unbounded. So the residual must also be small beside the other forces, unless p is zero.
-    strongest = largest(pull)
-    terms = (terms + (1e-4 * largest(terms) + 1e-300)).minimum(
-        1e6 * strongest.where(linear.any(-1, keepdim=True), torch.inf)
-    )
+    ceiling = 1e6 * largest(pull).where(linear.any(-1, keepdim=True), torch.inf)
+    terms = terms.add(largest(terms), alpha=1e-4).add_(1e-300).minimum(ceiling)
     force = (system.hessian(z) + linear + system.rows_transposed(multipliers)) / terms
-    error = largest(torch.cat([force, excess.where(bound | (excess > 0), 0.0)], -1)).squeeze(-1)
+    error = largest(torch.cat([force, excess.where(bound, excess.relu())], -1)).squeeze(-1)
     return error.nan_to_num_(torch.inf), Point(z, multipliers, bound | (excess > -EXACT))
 
 
 def polish(problem: Problem, point: Point, rounds: int, precision: float) -> Iterator[Point]:
     """Solve the conditions on the active set, then correct the set, in turns. The problem should be normalised."""
     system, linear, limit, equal = problem
-    z, y, active = point
+    (z, y, active), previous = point, torch.inf
     for _ in range(rounds):
-        z, y = _refine(
-            system, system.on_active(active, precision), -linear, limit.where(active, 0.0), active, z, y * active
-        )
+        solver = system.on_active(active, precision)
+        z, y = _refine(system, solver, -linear, limit.where(active, 0.0), active, z, y * active)
         yield Point(z, y, active)
         broken = system.rows(z) - limit > precision / 100 * largest(z)
         corrected = (active & (y >= 0)) | broken | equal
-        if torch.equal(corrected, active):
+        changes = (corrected != active).sum(-1)
+        if not ((changes > 0) & (changes <= previous)).any():  # settled, or straying
             return
-        active = corrected
+        active, previous = corrected, changes
 
 
 def _refine(
@@ -71,11 +69,13 @@ def _refine(
     return z, y
 
 
-def sensitivities(system: System, point: Point, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def sensitivities(
+    system: System, factored: Factored | None, point: Point, upstream: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The adjoint `(z, y)` for the gradient `upstream`, and the point's own multipliers. Both have the least norm."""
     if not isinstance(system, Dense):
         return _sturdy_sensitivities(system, point, upstream)
-    quick = RangeSpaceSolver(system, point.active)
+    quick = RangeSpaceSolver(system, factored or system.factored(), point.active)
     found = (*quick.adjoint(upstream), point.multipliers)
     if quick.usable.all():
         return found

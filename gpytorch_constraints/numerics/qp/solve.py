@@ -10,31 +10,38 @@ import torch
 from torch import Tensor
 
 from ...errors import ConvergenceError, InfeasibleConstraintError
-from .backends import solve_with_daqp, solve_with_qpth
-from .dense import Dense
+from .backends import solve_with_qpth
+from .dense import Dense, Factored
 from .interior_point import STYLES, InteriorPoint, Style
 from .optimality import ACCEPTABLE, EXACT, INDEPENDENT, assess, polish
+from .projection import solve_by_projection
 from .scaling import Scaled, normalised
+from .semismooth import separates, solve_by_blocks
+from .structured import Structured
 from .system import Point, Problem, largest
 
-_MOST_DAQP_VARIABLES = 700
 _POLISH_ROUNDS = 6
 _PROOF = 1e-6
 
 
-def solve(problem: Problem, solver: str, eps: float, batch_shape: torch.Size) -> Point:
-    """`eps` is the precision of the user's Q, and `batch_shape` serves to name a member in an error."""
-    z = problem.linear
-    if solver == "auto" and isinstance(problem.system, Dense) and z.is_cpu and z.shape[-1] <= _MOST_DAQP_VARIABLES:
-        error, point = assess(problem, *solve_with_daqp(problem))
-        if error.max() <= EXACT:
-            return point
+def solve(problem: Problem, solver: str, eps: float, batch_shape: torch.Size) -> tuple[Point, Factored | None]:
+    """The solutions, and any factors that the backward pass can reuse.
+
+    `eps` is the precision of the user's Q, and `batch_shape` serves to name a member in an error.
+    """
+    system, linear, limit, equal = problem
+    with_daqp, factored = solver == "auto" and linear.is_cpu, None
+    if with_daqp and isinstance(system, Dense):
+        factored = system.factored()
+        error, point = assess(problem, *solve_by_projection(problem, factored))
+    elif with_daqp and isinstance(system, Structured) and separates(system):
+        error, point = assess(problem, *solve_by_blocks(problem))
     else:
-        error = torch.full_like(z[:, 0], torch.inf)
-        point = Point(
-            torch.zeros_like(z), torch.zeros_like(problem.limit), problem.equal.expand_as(problem.limit).clone()
-        )
-    return _Search(problem, error, point, eps, batch_shape).finish(solver)
+        error = torch.full_like(linear[:, 0], torch.inf)
+        point = Point(torch.zeros_like(linear), torch.zeros_like(limit), equal.expand_as(limit).clone())
+    if float(error.max()) > EXACT:
+        point = _Search(problem, error, point, eps, batch_shape).finish(solver)
+    return point, factored
 
 
 class _Search:
@@ -47,18 +54,14 @@ class _Search:
 
     def finish(self, solver: str) -> Point:
         self._attempt(self._error.isfinite() & (self._error > EXACT), self._current)
-        # Whitening serves an ill-conditioned Q, and misleads where Q hardly matters; so each is the other's fallback.
-        dense = isinstance(self._problem.system, Dense)
-        own = [
-            (functools.partial(self._interior_point, style), whiten)
-            for style, whiten in zip(STYLES, (dense, not dense, False), strict=True)
-        ]
+        styles = STYLES if isinstance(self._problem.system, Dense) else STYLES[1:]
+        own = [(functools.partial(self._interior_point, style), style.whiten) for style in styles]
         for method, whiten in [(self._qpth, True), (self._qpth, False)] if solver == "qpth" else own:
             self._attempt(self._unsettled(), functools.partial(_in_coordinates, method, whiten))
         failed = self._error > self._acceptable
         if failed.any():
             if solver == "qpth":  # it cannot tell why it failed
-                self._attempt(failed, functools.partial(_in_coordinates, *own[1]))
+                self._attempt(failed, functools.partial(_in_coordinates, *own[2]))
             self._raise(failed, solver)
         return self._point
 
@@ -90,7 +93,8 @@ class _Search:
                 for point in polish(rest.problem, start, _POLISH_ROUNDS, precision):
                     if self._record(own, rest, point):
                         return
-            self._record(own, rest, start)
+            if self._record(own, rest, start):
+                return
 
     def _record(self, members: Tensor, scaled: Scaled, point: Point) -> bool:
         """Keep the answers that are better, and say whether all these members are now exact."""
@@ -159,6 +163,6 @@ def _in_coordinates(
         return
     system, linear, limit, equal = scaled.problem
     system, forward, transposed = system.whitened()
-    inner = normalised(Problem(system, transposed(linear), limit, equal), passes=0)
+    inner = normalised(Problem(system, transposed(linear), limit, equal), passes=4, only_flat=True)
     for point in map(inner.restore, method(members, inner.problem)):
         yield point._replace(z=forward(point.z))

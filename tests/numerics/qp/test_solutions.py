@@ -195,7 +195,10 @@ def test_an_unconverged_member_is_named(monkeypatch):
 
 
 def test_a_wrong_answer_from_daqp_is_not_passed_on(monkeypatch):
-    monkeypatch.setattr("daqp.solve", lambda Q, p, C, *_, **__: (np.ones(len(p)), 0, 1, {"lam": np.ones(len(C))}))
+    def wrong(Q, p, C, *_, **__):
+        return np.ones(len(p)), 0, 1, {"lam": np.ones(len(C)), "iterations": 1}
+
+    monkeypatch.setattr("daqp.solve", wrong)
     problem = random_qp(6, 9, 1)
     assert_optimal(QPLayer()(*problem), *problem)
 
@@ -213,6 +216,7 @@ def test_missing_qpth_names_its_install_command(monkeypatch):
             {"Q": torch.stack([torch.eye(2), torch.tensor([1.0, -1]).diag()])},
             "Q at batch index 1 has a negative eigenvalue",
         ),
+        ({"Q": torch.tensor([1.0, -1]).diag(), "p": torch.zeros(2)}, "negative eigenvalue"),
         ({"Q": torch.ones(2, 3)}, "Q has shape"),
         ({"Q": None}, "Q or p is missing"),
         ({"p": [0, math.inf]}, "p has 1 NaN or infinite"),
