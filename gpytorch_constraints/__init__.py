@@ -1,10 +1,14 @@
 """Gaussian processes that are positive, bounded, monotone or convex, for GPyTorch."""
 
 from .chance.constraint import ChanceConstraint
+from .chance.corrected import CorrectedGP
+from .chance.corrections import correct_mean, correct_posterior
+from .chance.inverse import LinearInverseGP
 from .chance.mll import ChanceConstrainedMLL
 from .chance.model import ChanceConstrainedGP
 from .errors import InfeasibleConstraintError
 from .fit import fit_mll
+from .numerics.convex_srd import srd_convex_probability
 from .numerics.lanczos import lanczos_root
 from .numerics.qp.layer import QPLayer
 from .numerics.qp.operators import BlockDiagonal
@@ -19,13 +23,18 @@ __all__ = [
     "ChanceConstraint",
     "Concave",
     "Convex",
+    "CorrectedGP",
     "Decreasing",
     "Increasing",
     "InfeasibleConstraintError",
     "LinearInequality",
+    "LinearInverseGP",
     "QPLayer",
     "Slope",
+    "correct_mean",
+    "correct_posterior",
     "fit_mll",
     "lanczos_root",
+    "srd_convex_probability",
     "srd_probability",
 ]

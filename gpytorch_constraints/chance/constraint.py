@@ -79,6 +79,13 @@ class ChanceConstraint(nn.Module):
         super().__init__()
         self._reset(Specification.checked(shape_constraints, domain, points, level, joint, seed))
 
+    @classmethod
+    def _of(cls, specification: Specification) -> "ChanceConstraint":
+        shapes, domain, points = specification.shapes, specification.domain, specification.points
+        return cls(
+            shapes, domain, points=points, level=specification.level, joint=specification.joint, seed=specification.seed
+        )
+
     def _reset(self, specification: Specification) -> None:
         self._specification = specification
         self._progress = Progress(Tracker(specification, search.TRAINING), Tracker(specification, search.REPORTING))
@@ -216,7 +223,7 @@ class ChanceConstraint(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
         if saved := take_entries(state_dict, prefix, self._entries(), reports[0]):
-            self._reset(saving.load_specification(saved["specification"], self._specification))
+            self._reset(saving.load_specification(saved["specification"], self.shape_constraints))
             multiplier = Multiplier(*saved["multiplier"].clone()) if saved["multiplier"].numel() else None
             self._resume_from(saving.load_plan(saved, self._specification), multiplier)
             self._progress.steps, self._progress.planned_at = map(int, saved["steps"])

@@ -75,6 +75,13 @@ def from_matrix(points: Tensor, matrix: Tensor, output: int) -> Functionals:
     return Functionals(points, row, site, torch.full_like(row, output), matrix[row, site], is_derivative)
 
 
+def values(points: Tensor, num_outputs: int) -> Functionals:
+    """Every output at `... x n x d` points, with the outputs of one point side by side."""
+    row = torch.arange(points.shape[-2] * num_outputs, device=points.device)
+    is_derivative = torch.zeros_like(row, dtype=torch.bool)
+    return Functionals(points, row, row // num_outputs, row % num_outputs, points.new_ones(len(row)), is_derivative)
+
+
 # Offsets in steps, and weights, by order of the derivative: central, then one-sided. All are accurate to second order.
 _STENCILS = {
     0: (([0.0], [1.0]), ([0.0], [1.0])),

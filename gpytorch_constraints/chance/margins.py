@@ -26,6 +26,11 @@ class Margins(NamedTuple):
         return torch.minimum(self.below, self.above)
 
     @property
+    def both_sides(self) -> Tensor:
+        """`... x 2q`: the distances to all the lower limits, then to all the upper ones."""
+        return torch.cat([self.below, self.above], -1)
+
+    @property
     def is_rigid(self) -> Tensor:
         """Which rows hold only because they have no variance that float64 can show."""
         return (self.distance == _FAR) & (self.rounding >= 0.5)
@@ -46,8 +51,7 @@ class Margins(NamedTuple):
 
     def walls(self, reach: Tensor | float, most: int) -> tuple[Tensor, Tensor, Tensor]:
         """The nearest limits within `reach` of any batch member, as `sign * row <= distance`: row, sign, distance."""
-        count = self.sd.shape[-1]
-        distance = torch.cat([self.below, self.above], -1)
+        count, distance = self.sd.shape[-1], self.both_sides
         excess = (distance - reach).reshape(-1, 2 * count).amin(0)
         index = excess.topk(max(1, min(most, int((excess < 0).sum()))), largest=False).indices.sort().values
         return index % count, torch.where(index < count, -1, 1), distance[..., index]

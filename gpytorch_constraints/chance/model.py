@@ -1,4 +1,4 @@
-"""An exact GP that carries its own chance constraint."""
+"""Exact GPs that save their data, and one that carries its own chance constraint."""
 
 from typing import Any
 
@@ -18,7 +18,50 @@ from .constraint import ChanceConstraint, check_constraint
 PENALTY_TERM = "chance_penalty"
 
 
-class ChanceConstrainedGP(ExactGP):
+class DataHoldingGP(ExactGP):
+    """An `ExactGP` whose modules follow float64 data, and whose `state_dict` holds the data."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # NumPy and pandas data arrive as float64, while GPyTorch's modules start as float32.
+        if (
+            isinstance(value, nn.Module)
+            and self.train_targets is not None
+            and self.train_targets.dtype == torch.float64
+        ):
+            value.double()
+        super().__setattr__(name, value)
+
+    def _replacements(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        """The arguments of `set_train_data`, with the current data for those left out."""
+        if isinstance(inputs, tuple | list) and len(inputs) == 1 and isinstance(inputs[0], Tensor):
+            inputs = inputs[0]
+        return self.train_inputs[0] if inputs is None else inputs, self.train_targets if targets is None else targets
+
+    def _store(self, x: Tensor, y: Tensor, strict: bool) -> None:
+        super().set_train_data(x.to(self.train_inputs[0]), y.to(self.train_inputs[0]), strict)
+
+    def _entries(self) -> dict[str, Tensor]:
+        entries = {"train_x": self.train_inputs[0], "train_y": self.train_targets}
+        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):  # data too, which GPyTorch does not save
+            entries["train_noise"] = self.likelihood.noise_covar.noise
+        return {"format_version": torch.tensor(saving.FORMAT_VERSION), **entries}
+
+    def _restore(self, saved: dict[str, Tensor]) -> None:
+        self.set_train_data(saved["train_x"].clone(), saved["train_y"].clone(), strict=False)
+        if "train_noise" in saved:
+            self.likelihood.noise_covar.noise = saved["train_noise"].to(self.train_targets, copy=True)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: entry.detach() for name, entry in self._entries().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
+        if saved := saving.take_entries(state_dict, prefix, self._entries(), reports[0]):
+            self._restore(saved)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
+
+
+class ChanceConstrainedGP(DataHoldingGP):
     """An `ExactGP` whose marginal likelihood includes a chance constraint's penalty.
 
     Subclass it and write `forward`, as for any `ExactGP`. Train it with `fit_mll`, or with the stock MLL in a loop that
@@ -53,16 +96,6 @@ class ChanceConstrainedGP(ExactGP):
         self.register_added_loss_term(PENALTY_TERM)
         self.update_added_loss_term(PENALTY_TERM, _Penalty(self))
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # NumPy and pandas data arrive as float64, while GPyTorch's modules start as float32.
-        if (
-            isinstance(value, nn.Module)
-            and self.train_targets is not None
-            and self.train_targets.dtype == torch.float64
-        ):
-            value.double()
-        super().__setattr__(name, value)
-
     def __call__(self, x: Any, **kwargs: Any) -> MultivariateNormal:
         """The prior at the training inputs in training mode; in eval mode the posterior, exact at any size."""
         train_x = self.train_inputs[0]
@@ -84,32 +117,8 @@ class ChanceConstrainedGP(ExactGP):
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
         """Replace the data, which are converted and checked as in the constructor."""
-        if isinstance(inputs, tuple | list) and len(inputs) == 1 and isinstance(inputs[0], Tensor):
-            inputs = inputs[0]
-        current = self.train_inputs[0]
-        x, y = as_training_data(
-            current if inputs is None else inputs,
-            self.train_targets if targets is None else targets,
-            getattr(self.likelihood, "num_tasks", None),
-        )
-        super().set_train_data(x.to(current), y.to(current), strict)
-
-    def _entries(self) -> dict[str, Tensor]:
-        entries = {"train_x": self.train_inputs[0], "train_y": self.train_targets}
-        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):  # data too, which GPyTorch does not save
-            entries["train_noise"] = self.likelihood.noise_covar.noise
-        return {"format_version": torch.tensor(saving.FORMAT_VERSION), **entries}
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: entry.detach() for name, entry in self._entries().items()})
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:
-        if saved := saving.take_entries(state_dict, prefix, self._entries(), reports[0]):
-            self.set_train_data(saved["train_x"].clone(), saved["train_y"].clone(), strict=False)
-            if "train_noise" in saved:
-                self.likelihood.noise_covar.noise = saved["train_noise"].to(self.train_targets, copy=True)
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, *reports)
+        x, y = self._replacements(inputs, targets)
+        self._store(*as_training_data(x, y, getattr(self.likelihood, "num_tasks", None)), strict)
 
 
 class _Penalty(AddedLossTerm):

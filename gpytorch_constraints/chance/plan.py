@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..numerics.lanczos import lanczos_basis, root_in_basis
+from ..numerics.pivoting import pivoted_basis
 from ..numerics.sequences import fixed_normals
 from ..numerics.srd import Estimate, box_probability
 from .functionals import Functionals
@@ -16,6 +17,7 @@ from .posterior import Posterior
 from .requirement import Requirement, Rows
 
 _ROOT_TOLERANCE = 1e-6
+_FEW_ROWS, _HIGH_RANK = 320, 512
 
 
 class Snapshot(NamedTuple):
@@ -34,13 +36,21 @@ class Snapshot(NamedTuple):
         mixed = mixed.squeeze(-1) / torch.linalg.vector_norm(correlation, dim=-1)
         return torch.cat([(margins.distance / 3).asinh(), margins.sd.log(), mixed], -1)
 
-    def basis(self) -> Tensor:
-        """The Lanczos basis of the margin-scaled covariance, so that rank is spent on the rows at risk."""
+    def basis(self, high_rank: int = _HIGH_RANK) -> Tensor:
+        """The Lanczos basis of the margin-scaled covariance, so that rank is spent on the rows at risk.
+
+        From `high_rank` on, Lanczos is slow and its order of the columns helps little, so pivoting takes over.
+        """
         margins, correlation = self.detach()
         distance = margins.distance.clamp_min(2)
         weight = (distance.amin(-1, keepdim=True) / distance).square().clamp_min(1e-2).unsqueeze(-1)
         signal = correlation - torch.diag_embed(margins.rounding.clamp_max(0.5))  # rounding is white, and of full rank
-        return weight * lanczos_basis(weight * signal * weight.mT, _ROOT_TOLERANCE)
+        signal = weight * signal * weight.mT
+        if signal.shape[-1] > max(_FEW_ROWS, high_rank):
+            basis = pivoted_basis(signal, 10 * _ROOT_TOLERANCE)
+            if basis.shape[-1] >= high_rank:
+                return weight * basis
+        return weight * lanczos_basis(signal, _ROOT_TOLERANCE)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ GPyTorch's own prediction path cannot serve during training: it caches, and drop
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import gpytorch
@@ -16,8 +16,9 @@ from linear_operator.operators import LowRankRootAddedDiagLinearOperator
 from torch import Tensor
 
 from ..errors import NonFiniteError
-from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
+from ..evaluation import exact_algebra, outcome_units, outputs_in_batch, scratch_state, seeded
 from ..inputs import as_tensor, held_targets
+from ..numerics.columns import on_columns
 from .functionals import Functionals, concatenate_points
 from .requirement import Layout
 
@@ -40,7 +41,18 @@ class Description(NamedTuple):
     dtype: torch.dtype
 
 
+class DerivedGP(gpytorch.Module):
+    """A model that is a fixed change to the posterior of another, `model`."""
+
+    model: Any
+
+    def _posterior(self) -> "Posterior":
+        raise NotImplementedError
+
+
 def describe(model: Any) -> Description:
+    if isinstance(model, DerivedGP):
+        return describe(model.model)
     if isinstance(model, ExactGP):
         if model.train_inputs is None or model.train_targets is None:
             raise ValueError("The model has no training data; call set_train_data before constraining it.")
@@ -65,6 +77,10 @@ def describe(model: Any) -> Description:
 @contextlib.contextmanager
 def open_posterior(model: Any) -> Iterator["Posterior"]:
     """The model's posterior, usable inside the `with` block. The model is the same afterwards."""
+    if isinstance(model, DerivedGP):
+        with exact_algebra():
+            yield model._posterior()
+        return
     description = describe(model)
     # A variational model that has never run draws its initial state on the first call.
     with scratch_state(model, training=False), seeded(0, description.anchors.device):
@@ -85,7 +101,7 @@ class Posterior:
                 "the posterior is not Gaussian in raw units. Use Standardize, or no transform."
             )
         self._exact = isinstance(model, ExactGP)
-        self._has_white_noise = not self._exact or any(
+        self.has_white_noise = not self._exact or any(
             isinstance(module, gpytorch.kernels.InducingPointKernel) for module in model.modules()
         )
         if self._exact:
@@ -98,23 +114,30 @@ class Posterior:
             prior = model(self.anchors.reshape(-1, self.num_inputs)[:2])
             batch_shape = prior.batch_shape
         self._tasks = prior.event_shape[1:].numel()
+        self.event_ndim = 2 if self._outputs_in_batch else len(prior.event_shape)
         self.batch_shape = batch_shape[:-1] if self._outputs_in_batch else batch_shape
         self.num_outputs = batch_shape[-1] if self._outputs_in_batch else self._tasks
         self.layout = Layout(self.num_inputs, self.num_outputs, self.dtype, self.device)
 
     def _condition(self, prior: MultivariateNormal) -> torch.Size:
         as_tensor(self._train_x, "The model's train_x")
+        # The data of an inverse problem are a linear map of the function's values, and have no inputs of their own.
+        self._operator, self._num_latent = getattr(self.model, "_observation_map", None), prior.event_shape.numel()
+        inputs = (self._train_x,) if self._operator is None else ()
+        prior = prior if self._operator is None else self._operator.image_of(prior)
         targets = held_targets(self.model, prior.event_shape)
-        mean, noisy = _flatten(self.model.likelihood(prior, self._train_x))
+        mean, noisy = _flatten(self.model.likelihood(prior, *inputs))
         if not isinstance(noisy, LowRankRootAddedDiagLinearOperator):
             noisy = to_linear_operator(noisy.to_dense())
         self._residual = (targets.flatten(-len(prior.event_shape)) - mean).unsqueeze(-1)
-        self._noisy = noisy
+        # The operator's own solve has the cheaper backward pass, but factors the matrix anew at every call.
+        keeps_factor = not (noisy.requires_grad or isinstance(noisy, LowRankRootAddedDiagLinearOperator))
+        self._noisy, self._factor = noisy, noisy.cholesky().to_dense() if keeps_factor else None
         return torch.broadcast_shapes(self._residual.shape[:-2], noisy.batch_shape)
 
     def moments(self, rows: Functionals) -> Moments:
         mean, covariance, magnitude, spread = self._evaluate(rows, None)
-        if self._has_white_noise and rows.is_derivative.any():
+        if self.has_white_noise and rows.is_derivative.any():
             # Jitter and SGPR's diagonal correction are part of the values, but have no derivative.
             smooth = rows.is_derivative | rows.is_derivative.unsqueeze(-1)
             covariance = torch.where(smooth, self.cross_covariance(rows, rows), covariance)
@@ -136,17 +159,49 @@ class Posterior:
         with gpytorch.settings.sgpr_diagonal_correction(False):
             return self._evaluate(left, right)[1]
 
-    def _evaluate(self, left: Functionals, right: Functionals | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Mean and covariance of the rows, and the sizes of the prior mean and spread that cancel in them."""
-        sites = left.sites if right is None else concatenate_points([left.sites, right.sites])
+    def covariance_with(self, known: Functionals, weights: Tensor) -> Callable[[Functionals], Tensor]:
+        """The function `rows -> cross_covariance(rows, known) @ weights`, with all the work on `known` done once."""
+        weight, column = self._entries(known)
+        terms = weight.unsqueeze(-1) * (weights.unsqueeze(-3) if self._outputs_in_batch else weights)[..., known.row, :]
+        by_site = terms.new_zeros(*terms.shape[:-2], known.sites.shape[-2] * self._tasks, terms.shape[-1])
+        by_site.index_add_(-2, column, terms)
+        if self._exact:
+            with gpytorch.settings.sgpr_diagonal_correction(False):
+                _, _, prior, start = self._joint(known.sites)
+                from_data = self._observed(prior[..., start:, :start].to_dense()).mT @ by_site
+            by_datum = -self._solve(from_data)
+
+        def covariance(rows: Functionals) -> Tensor:
+            with gpytorch.settings.sgpr_diagonal_correction(False):
+                _, _, joint, start = self._joint(concatenate_points([known.sites, rows.sites]))
+                end = start + by_site.shape[-2]
+                block = rows.apply(*self._entries(rows), joint[..., end:, :end].to_dense())
+            result = block[..., start:] @ by_site
+            if self._exact:
+                result = result + self._observed(block[..., :start]) @ by_datum
+            return result.sum(-3) if self._outputs_in_batch else result
+
+        return covariance
+
+    def _joint(self, sites: Tensor) -> tuple[Tensor, Tensor, LinearOperator, int]:
+        """The sites as the model sees them; the mean and covariance before conditioning; where the sites start in those."""
         if hasattr(self.model, "input_transform"):
             sites = self.model.input_transform(sites)
         if self._outputs_in_batch:
             sites = sites.unsqueeze(-3)
-        start = self._residual.shape[-2] if self._exact else 0
-        end = start + left.sites.shape[-2] * self._tasks
         joint = self.model.forward(concatenate_points([self._train_x, sites])) if self._exact else self.model(sites)
-        site_mean, joint_covariance = _flatten(joint)
+        return sites, *_flatten(joint), self._num_latent if self._exact else 0
+
+    def _observed(self, covariance: Tensor) -> Tensor:
+        """From `... x m x n` covariances with the values at the training inputs to those with the data."""
+        return covariance if self._operator is None else self._operator(covariance.mT).mT
+
+    def _evaluate(self, left: Functionals, right: Functionals | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Mean and covariance of the rows, and the sizes of the prior mean and spread that cancel in them."""
+        sites, site_mean, joint_covariance, start = self._joint(
+            left.sites if right is None else concatenate_points([left.sites, right.sites])
+        )
+        end = start + left.sites.shape[-2] * self._tasks
         site_mean = site_mean[..., start:end, None]
         own, other = slice(start, end), slice(start if right is None else end, joint_covariance.shape[-1])
 
@@ -156,11 +211,15 @@ class Posterior:
         mean, covariance = left.apply(*left_map, site_mean), right.apply(*right_map, left.apply(*left_map, block).mT).mT
         if self._exact:
             # Differencing comes before conditioning: the solve is then smaller, and its rounding is not amplified.
-            to_data = left.apply(*left_map, joint_covariance[..., own, :start].to_dense())
-            from_data = (
-                to_data if own == other else right.apply(*right_map, joint_covariance[..., other, :start].to_dense())
-            )
-            solved = self._solve(from_data.mT)
+            from_data = to_data = self._observed(left.apply(*left_map, joint_covariance[..., own, :start].to_dense()))
+            if own != other:
+                from_data = self._observed(right.apply(*right_map, joint_covariance[..., other, :start].to_dense()))
+            columns = concatenate_points([self._residual.mT, from_data]).mT
+            if own == other and self._factor is not None:  # one triangular solve serves both sides
+                solved = on_columns(self._half_solve, columns, self._noisy.batch_shape)
+                to_data = solved[..., 1:].mT
+            else:
+                solved = self._solve(columns)
             mean, covariance = mean + to_data @ solved[..., :1], covariance - to_data @ solved[..., 1:]
 
         with torch.no_grad():
@@ -169,7 +228,8 @@ class Posterior:
             elif self._exact:
                 prior_variance = block.diagonal(dim1=-2, dim2=-1)
             else:
-                prior_variance = self.model(sites, prior=True).variance.flatten(-len(joint.event_shape))
+                prior_variance = self.model(sites, prior=True).variance
+                prior_variance = prior_variance.flatten(-self.event_ndim)
             sizes = torch.stack(torch.broadcast_tensors(site_mean[..., 0].abs(), prior_variance.abs().sqrt()), -1)
             sizes = left.apply(left_map[0].abs(), left_map[1], sizes)
         if self._outputs_in_batch:
@@ -180,8 +240,17 @@ class Posterior:
         return mean.squeeze(-1), covariance, sizes[..., 0], sizes[..., 1]
 
     def _solve(self, columns: Tensor) -> Tensor:
-        """`(K + noise)^-1 [y - mean, columns]`."""
-        return self._noisy.solve(concatenate_points([self._residual.mT, columns.mT]).mT)
+        """`(K + noise)^-1 columns`."""
+        if (factor := self._factor) is None:
+            return on_columns(self._noisy.solve, columns, self._noisy.batch_shape)
+        return on_columns(
+            lambda part: torch.linalg.solve_triangular(factor.mT, self._half_solve(part), upper=True),
+            columns,
+            self._noisy.batch_shape,
+        )
+
+    def _half_solve(self, columns: Tensor) -> Tensor:
+        return torch.linalg.solve_triangular(self._factor, columns, upper=False)
 
     def _entries(self, rows: Functionals) -> tuple[Tensor, Tensor]:
         """The weight and the column of each entry, in the layout and units of the model's own output."""
@@ -190,6 +259,16 @@ class Posterior:
             outputs = torch.arange(self.num_outputs, device=self.device).unsqueeze(-1)
             return weight.unsqueeze(-2) * (rows.output == outputs), rows.site
         return weight, rows.site * self._tasks + rows.output
+
+
+class WrappedPosterior(Posterior):
+    """A posterior that alters the answers of an `original`. A subclass overrides all three public methods."""
+
+    def __init__(self, original: Posterior, batch_shape: torch.Size) -> None:
+        self.original, self.batch_shape = original, batch_shape
+        self.model, self.anchors, self.layout = original.model, original.anchors, original.layout
+        self.num_inputs, self.num_outputs, self.dtype, self.device = original.layout
+        self.event_ndim, self.has_white_noise = original.event_ndim, original.has_white_noise
 
 
 def _flatten(distribution: MultivariateNormal) -> tuple[Tensor, LinearOperator]:

@@ -55,6 +55,13 @@ def join(parts: Sequence[Rows]) -> Rows:
     return rows.take(rows.family.argsort(stable=True))
 
 
+def union(*parts: Rows) -> Rows:
+    """The distinct rows among some that have no batch."""
+    rows = join(parts)
+    table = torch.cat([rows.family.unsqueeze(-1), rows.points], -1).unique(dim=0)
+    return Rows(table[:, 0].long(), table[:, 1:])
+
+
 class Requirement:
     """Shapes and their place, checked against the number of inputs and outputs and held in float64 on one device.
 

@@ -1,11 +1,12 @@
 """A chance constraint's specification and plan as plain tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..saving import decode, load_shapes
+from ..shapes import Shape
 from .plan import Plan
 from .requirement import Layout, Rows
 from .specification import Specification
@@ -13,11 +14,11 @@ from .specification import Specification
 _PLAN_TENSORS = ("family", "points", "steps", "basis", "exponent", "signature")
 
 
-def load_specification(saved: Tensor, current: Specification) -> Specification:
+def load_specification(saved: Tensor, current: Sequence[Shape]) -> Specification:
     """Limits that are functions come from the shape at the same position in `current`."""
     fields = decode(saved)
     del fields["type"]
-    return Specification.checked(load_shapes(fields.pop("shapes"), current.shapes), **fields)
+    return Specification.checked(load_shapes(fields.pop("shapes"), current), **fields)
 
 
 def save_plan(plan: Plan | None) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ from .functionals import Functionals
 from .margins import Margins, joint_margins, separate_margins
 from .plan import Plan, Snapshot
 from .posterior import Posterior
-from .requirement import Requirement, Rows, join
+from .requirement import Requirement, Rows, union
 from .smoothness import choose_steps
 
 _REACH = 3.0  # rows this many standard deviations safer than the riskiest one add nothing measurable
@@ -25,6 +25,14 @@ class Effort(NamedTuple):
     rounds: int
     draws: int
     missed_share: float  # of the draws that break the shape
+
+
+class Known(NamedTuple):
+    """Rows whose joint posterior is at hand, with the basis of its root."""
+
+    rows: Functionals
+    snapshot: Snapshot
+    basis: Tensor
 
 
 SCOUTING = Effort(added_rows=64, rounds=2, draws=1024, missed_share=0.1)
@@ -56,7 +64,7 @@ def make_plan(
 
     if previous is not None and requirement.is_continuous:
         margins = margins_of(previous)[1]
-        rows = _distinct(join([rows, previous.take(margins.walls(_reach(margins), effort.added_rows // 2)[0])]))
+        rows = union(rows, previous.take(margins.walls(_reach(margins), effort.added_rows // 2)[0]))
 
     for attempt in range(effort.rounds):
         functionals = requirement.functionals(rows, steps, linear=True).with_distinct_sites()
@@ -74,20 +82,26 @@ def make_plan(
         # A joint constraint needs only the places that the rows overlook; a pointwise one needs the very lowest.
         additions = where[(least < current * (1.2 if joint else 1.002)) & (least < -1e-6)].flatten()
         if joint:
-            row, sign, distance = margins.walls(_reach(snapshot.margins), _MOST_CANDIDATES)
-            used, position = row.unique(return_inverse=True)
-            root = _extend_root(
-                posterior, candidate_functionals[used], margins.sd[..., used], functionals, snapshot, basis
-            )
-            walls = _Walls(root[..., position, :] * sign.unsqueeze(-1), distance, margins.rounding[..., row])
-            exponent, catches = _missed(snapshot, basis, walls, effort, round_seed)
-            best = catches.topk(min(int((catches > 0).sum()), max(32, len(rows.family) // 2))).indices
-            additions = torch.cat([additions, row[best]])
+            known = Known(functionals, snapshot, basis)
+            exponent, catchers = find_misses(posterior, known, candidate_functionals, margins, effort, round_seed)
+            additions = torch.cat([additions, catchers[: max(32, len(rows.family) // 2)]])
         additions = additions[: max(0, most_rows - len(rows.family))]
         if not len(additions) or attempt == effort.rounds - 1:
             break
-        rows = _distinct(join([rows, candidates.take(additions)]))
+        rows = union(rows, candidates.take(additions))
     return Plan(requirement, rows, steps, basis, exponent, snapshot.signature())
+
+
+def find_misses(
+    posterior: Posterior, known: Known, candidates: Functionals, margins: Margins, effort: Effort, seed: int
+) -> tuple[Tensor, Tensor]:
+    """The exponent that the candidates imply, and those that catch what the known rows miss, the best first."""
+    row, sign, distance = margins.walls(_reach(known.snapshot.margins), _MOST_CANDIDATES)
+    used, position = row.unique(return_inverse=True)
+    root = _extend_root(posterior, candidates[used], margins.sd[..., used], known)
+    walls = _Walls(root[..., position, :] * sign.unsqueeze(-1), distance, margins.rounding[..., row])
+    exponent, catches = _missed(known.snapshot, known.basis, walls, effort, seed)
+    return exponent, row[catches.topk(int((catches > 0).sum())).indices]
 
 
 def batch_shape_of(posterior: Posterior, requirement: Requirement) -> torch.Size:
@@ -100,20 +114,14 @@ def _reach(margins: Margins) -> Tensor:
     return margins.distance.amin(-1, keepdim=True).clamp(2, 4) + _REACH
 
 
-def _distinct(rows: Rows) -> Rows:
-    table = torch.cat([rows.family.unsqueeze(-1), rows.points], -1).unique(dim=0)
-    return Rows(table[:, 0].long(), table[:, 1:])
-
-
-def _extend_root(
-    posterior: Posterior, new: Functionals, new_sd: Tensor, known: Functionals, snapshot: Snapshot, basis: Tensor
-) -> Tensor:
+def _extend_root(posterior: Posterior, new: Functionals, new_sd: Tensor, known: Known) -> Tensor:
     """The rows that the root would have for new functionals: their correlation with its coordinates."""
-    to_coordinates = basis / snapshot.margins.sd.unsqueeze(-1)
-    size = max(32, 2 * _ENTRIES // snapshot.margins.sd.numel())
-    parts = torch.arange(len(new), device=basis.device).split(size)
-    root = torch.cat([posterior.cross_covariance(new[part], known) @ to_coordinates for part in parts], -2)
-    return root / new_sd.unsqueeze(-1)
+    used = known.basis.ne(0).any(-1).reshape(-1, len(known.rows)).any(0).nonzero().squeeze(-1)
+    used = used if len(used) else used.new_zeros(1)
+    to_coordinates = (known.basis / known.snapshot.margins.sd.unsqueeze(-1))[..., used, :]
+    covariance = posterior.covariance_with(known.rows[used], to_coordinates)
+    parts = torch.arange(len(new), device=used.device).split(max(32, _ENTRIES // to_coordinates.shape[:-1].numel()))
+    return torch.cat([covariance(new[part]) for part in parts], -2) / new_sd.unsqueeze(-1)
 
 
 class _Walls(NamedTuple):

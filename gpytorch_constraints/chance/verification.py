@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..numerics.monte_carlo import count_below, full_root
+from ..numerics.monte_carlo import count_below
+from ..numerics.pivoting import pivoted_root
 from ..numerics.sequences import derived_seed
 from ..numerics.srd import NEGLIGIBLE_DISTANCE
 from . import design
@@ -71,7 +72,7 @@ def verify(posterior: Posterior, plan: Plan, *, joint: bool, num_samples: int, s
     for member, matrix in enumerate(correlation.reshape(-1, *correlation.shape[-2:])):
         row, sign, distance = Margins(*(part[member] for part in flat)).walls(NEGLIGIBLE_DISTANCE, 2 * len(matrix))
         used, position = row.unique(return_inverse=True)
-        root = full_root(matrix[used][:, used])[position] * sign.unsqueeze(-1)
+        root = pivoted_root(matrix[used][:, used], 1e-12)[0][position] * sign.unsqueeze(-1)
         generator = torch.Generator(root.device).manual_seed(derived_seed(seed, 3))
         counts.append(count_below(root, distance, num_samples, generator))
     count = torch.stack(counts).view(batch_shape).double()

@@ -1,25 +1,11 @@
 """Plain Monte Carlo for a Gaussian vector below limits. It shares no code with the estimate that it checks."""
 
-import numpy as np
 import torch
-from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 
 _ENTRIES = 2**19
 _SCREEN = 16
 _CERTAIN = 6.0  # standard deviations that a normal exceeds with probability 1e-9
-
-
-def full_root(correlation: Tensor) -> Tensor:
-    """A root of one correlation matrix that leaves out nothing but rounding, by Cholesky with pivoting."""
-    matrix = correlation.cpu().numpy()
-    # A pivot as small as the matrix's own rounding would blow that rounding up, which shows as excess variance.
-    for tolerance in 10.0 ** np.arange(-12, 0):
-        factor, pivots, rank, _ = dpstrf(matrix, tol=tolerance, lower=True)
-        root = np.tril(factor[:, :rank])[np.argsort(pivots)]
-        if np.square(root).sum(-1).max() < 1 + max(1e-4, 30 * tolerance):
-            break
-    return torch.from_numpy(root).to(correlation.device)
 
 
 def count_below(root: Tensor, limit: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:

@@ -18,9 +18,11 @@ from .sequences import normal_directions
 
 # A wall this many standard deviations away is crossed with probability 4e-11.
 NEGLIGIBLE_DISTANCE = 6.5
+# A mean this near to a wall takes its gradient from both sides, this far away; both in standard deviations.
+GRAZING_DISTANCE, GRAZING_SHIFT = 1e-3, 0.08
 
-_FIRST_COUNT = 2048
-_MAX_COUNT = 2**18
+FIRST_COUNT = 2048
+MAX_COUNT = 2**18
 _ERROR_BLOCKS = 16
 _CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25  # per temporary: small enough for a core's cache, or large enough for a GPU
 
@@ -54,16 +56,7 @@ def srd_probability(
         >>> round(srd_probability(torch.zeros(2), torch.eye(2), upper=1.0).item(), 2)  # Phi(1) squared
         0.71
     """
-    given = [item for item in (mean, root) if isinstance(item, Tensor) and item.is_floating_point()]
-    mean, root = torch.atleast_1d(as_tensor(mean, "mean")), as_tensor(root, "root")
-    if root.ndim < 2 or root.shape[-2] != mean.shape[-1]:
-        raise ValueError(
-            f"mean has shape {tuple(mean.shape)} and root has shape {tuple(root.shape)}; expected ... x q and "
-            "... x q x k, with one row of the root per entry of the mean."
-        )
-    given = given or [mean, root]
-    dtype, device = common_dtype(*given), given[0].device
-    mean, root = mean.to(device, torch.float64), root.to(device, torch.float64)
+    mean, root, dtype = as_gaussian(mean, root)
     limits = {
         name: as_tensor(limit, name, allow_infinite=True).to(mean)
         for name, limit in (("lower", lower), ("upper", upper))
@@ -80,6 +73,20 @@ def srd_probability(
         mean.expand(shape), root, limits.get("lower"), limits.get("upper"), num_directions, as_integer(seed, "seed")
     )
     return estimate.value.to(dtype)
+
+
+def as_gaussian(mean: Any, root: Any) -> tuple[Tensor, Tensor, torch.dtype]:
+    """A checked mean and root in float64 on one device, and the dtype that results take."""
+    given = [item for item in (mean, root) if isinstance(item, Tensor) and item.is_floating_point()]
+    mean, root = torch.atleast_1d(as_tensor(mean, "mean")), as_tensor(root, "root")
+    if root.ndim < 2 or root.shape[-2] != mean.shape[-1]:
+        raise ValueError(
+            f"mean has shape {tuple(mean.shape)} and root has shape {tuple(root.shape)}; expected ... x q and "
+            "... x q x k, with one row of the root per entry of the mean."
+        )
+    given = given or [mean, root]
+    dtype, device = common_dtype(*given), given[0].device
+    return mean.to(device, torch.float64), root.to(device, torch.float64), dtype
 
 
 def box_probability(
@@ -115,10 +122,10 @@ class _WallProbability(torch.autograd.Function):
         if wants_gradient:
             # When the mean lies on a wall, moving the wall changes only the rays that graze it, and a finite sample
             # has none. The gradient is continuous, so take it from both sides.
-            grazed = margin.abs() < 1e-3 * sd
+            grazed = margin.abs() < GRAZING_DISTANCE * sd
             if (some := grazed.any(-1) & (value > 0)).any():
                 shift, more = (
-                    (0.08 * sd * grazed)[some],
+                    (GRAZING_SHIFT * sd * grazed)[some],
                     counts[some].clamp_min(2**15) if count is None else counts[some],
                 )
                 sides = [
@@ -150,16 +157,16 @@ def _integrate(
     half_dof = live.sum(-1).clamp_min(1).view(-1, 1, 1) / 2
     exits, entries = _Walls(scaled, inverse_margin > 0), _Walls(scaled, inverse_margin < 0)
 
-    counts = torch.as_tensor(_FIRST_COUNT if count is None else count, device=margin.device).expand(members).clone()
+    counts = torch.as_tensor(FIRST_COUNT if count is None else count, device=margin.device).expand(members).clone()
     fewest, most = int(counts.min()), int(counts.max())
     entries_at_once = _CPU_ENTRIES if normals.is_cpu else _GPU_ENTRIES
-    chunk = min(_FIRST_COUNT, 2 ** max(5, (entries_at_once // (members * rank)).bit_length()))
+    chunk = min(FIRST_COUNT, 2 ** max(5, (entries_at_once // (members * rank)).bit_length()))
     by_scaled = torch.zeros_like(scaled) if wants_gradient else None
     pieces, done = [], 0
     while done < most:
         size = min(chunk, most - done)
-        offset = done % _FIRST_COUNT
-        directions = normal_directions(_FIRST_COUNT, rank, seed, done - offset, normals.device)[offset : offset + size]
+        offset = done % FIRST_COUNT
+        directions = normal_directions(FIRST_COUNT, rank, seed, done - offset, normals.device)[offset : offset + size]
         half_square_length = (live @ directions.square().T).unsqueeze(1) / 2
         leaving = exits.cross(directions, half_square_length, half_dof, first=True)
         entering = entries.cross(directions, half_square_length, half_dof, first=False)
@@ -172,8 +179,8 @@ def _integrate(
             leaving.add_gradient(by_scaled, -1.0 * counted, directions)
             entering.add_gradient(by_scaled, counted, directions)
         done += size
-        if count is None and done == most < _MAX_COUNT:
-            counts[(counts == done) & _is_imprecise(torch.cat(pieces, -1))] *= 2
+        if count is None and done == most < MAX_COUNT:
+            counts[(counts == done) & is_imprecise(torch.cat(pieces, -1))] *= 2
             most = int(counts.max())
 
     value = torch.cat(pieces, -1).sum(-1) / counts * possible
@@ -183,7 +190,7 @@ def _integrate(
     return value, counts, (by_normals, -(by_normals * scaled).sum(-1))
 
 
-def _is_imprecise(mass: Tensor) -> Tensor:
+def is_imprecise(mass: Tensor) -> Tensor:
     """Judge the error from consecutive blocks. The whole Sobol sequence is more even, so this errs on the safe side."""
     spread, value = torch.std_mean(mass.view(len(mass), _ERROR_BLOCKS, -1).mean(-1), -1)
     allowed = torch.where(value < 0.88, 1.4e-3, (0.05 * (1 - value)).clamp(2e-5, 7e-4))

@@ -1,0 +1,127 @@
+"""Normal distributions whose draws, variances and densities are exact at any size and scale.
+
+GPyTorch's own add jitter to a singular covariance, which roughens the draws until they lose their shape. Above a size
+they turn to random iterative methods, and they round variances up to a fixed floor.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from linear_operator import LinearOperator
+from linear_operator.operators import DenseLinearOperator, RootLinearOperator
+from torch import Tensor
+
+from ..evaluation import exact_algebra
+from .lanczos import lanczos_basis, root_in_basis
+
+
+def exact_root(covariance: Tensor) -> Tensor:
+    """A differentiable root of a float64 covariance that adds nothing, and leaves out only rounding."""
+    variance = covariance.diagonal(dim1=-2, dim2=-1)
+    with torch.no_grad():
+        factor, failed = torch.linalg.cholesky_ex(covariance)
+    if not failed.any():
+        return torch.linalg.cholesky(covariance) if covariance.requires_grad else factor
+    # Equal variances keep the rounding of large rows from drowning small ones.
+    sd = variance.detach().maximum(1e-6 * variance.detach().amax(-1, keepdim=True)).clamp_min(1e-300).sqrt()[..., None]
+    scaled = covariance / sd / sd.mT
+    return sd * root_in_basis(scaled, lanczos_basis(scaled, 1e-15))
+
+
+class _Source:
+    """Computes a float64 covariance, and its root, when they are first needed."""
+
+    def __init__(self, compute: Callable[[], Tensor], dtype: torch.dtype) -> None:
+        self._compute, self._dtype, self._records = compute, dtype, torch.is_grad_enabled()
+
+    @functools.cached_property
+    def matrix(self) -> Tensor:
+        with torch.set_grad_enabled(self._records):
+            return self._compute()
+
+    @functools.cached_property
+    def operator(self) -> LinearOperator:
+        with torch.set_grad_enabled(self._records):
+            return DenseLinearOperator(self.matrix.to(self._dtype))
+
+    @functools.cached_property
+    def root(self) -> Tensor:
+        with torch.set_grad_enabled(self._records):
+            return exact_root(self.matrix).to(self._dtype)
+
+
+def _delegated(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments, **options: getattr(self._source.operator, name)(*arguments, **options)
+
+
+class DeferredCovariance(LinearOperator):
+    """A covariance of known diagonal. Its other entries are computed, all at once, only if they are used."""
+
+    def __init__(self, variance: Tensor, *, source: _Source) -> None:
+        super().__init__(variance, source=source)
+        self._variance, self._source = variance, source
+
+    @classmethod
+    def of(cls, variance: Tensor, compute: Callable[[], Tensor]) -> "DeferredCovariance":
+        """`compute` gives the whole matrix in float64, whatever the dtype of `variance`."""
+        return cls(variance, source=_Source(compute, variance.dtype))
+
+    def _size(self) -> torch.Size:
+        return torch.Size([*self._variance.shape, self._variance.shape[-1]])
+
+    def _diagonal(self) -> Tensor:
+        return self._variance
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return self
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        """The root is square, as callers that bring their own normal draws expect."""
+        root = self._source.root
+        return RootLinearOperator(torch.nn.functional.pad(root, (0, root.shape[-2] - root.shape[-1])))
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        root = self._source.root
+        normals = torch.randn(*root.shape[:-2], num_samples, root.shape[-1], dtype=root.dtype, device=root.device)
+        return (normals @ root.mT).movedim(-2, 0).contiguous()
+
+    to_dense = _delegated("to_dense")
+    to = _delegated("to")
+    type = _delegated("type")
+    clone = _delegated("clone")
+    detach = _delegated("detach")
+    evaluate_kernel = _delegated("evaluate_kernel")
+    representation = _delegated("representation")
+    representation_tree = _delegated("representation_tree")
+    _matmul = _delegated("_matmul")
+    _getitem = _delegated("_getitem")
+    _get_indices = _delegated("_get_indices")
+    _expand_batch = _delegated("_expand_batch")
+    _permute_batch = _delegated("_permute_batch")
+    _unsqueeze_batch = _delegated("_unsqueeze_batch")
+    _sum_batch = _delegated("_sum_batch")
+    _mul_constant = _delegated("_mul_constant")
+    _bilinear_derivative = _delegated("_bilinear_derivative")
+
+
+class _Exact:
+    def log_prob(self, value: Tensor) -> Tensor:
+        with exact_algebra():
+            return super().log_prob(value)  # type: ignore[misc]
+
+
+class ExactNormal(_Exact, MultivariateNormal):
+    @property
+    def variance(self) -> Tensor:
+        return self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.mean.shape)
+
+
+class ExactMultitaskNormal(_Exact, MultitaskMultivariateNormal):
+    @property
+    def variance(self) -> Tensor:
+        variance = self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.loc.shape)
+        points, tasks = self.event_shape
+        return variance.unflatten(-1, (points, tasks)) if self._interleaved else variance.unflatten(-1, (tasks, -1)).mT
