@@ -5,10 +5,14 @@ from .basis.maxmod.interface import maxmod
 from .basis.model import BasisGP
 from .basis.posterior import ConstrainedPosterior
 from .chance.constraint import ChanceConstraint
+from .chance.corrected import CorrectedGP
+from .chance.corrections import correct_mean, correct_posterior
+from .chance.inverse import LinearInverseGP
 from .chance.mll import ChanceConstrainedMLL
 from .chance.model import ChanceConstrainedGP
 from .errors import InfeasibleConstraintError
 from .fit import fit_mll
+from .numerics.convex_srd import srd_convex_probability
 from .numerics.lanczos import lanczos_root
 from .numerics.qp.layer import QPLayer
 from .numerics.qp.operators import BlockDiagonal
@@ -26,15 +30,20 @@ __all__ = [
     "Concave",
     "ConstrainedPosterior",
     "Convex",
+    "CorrectedGP",
     "Decreasing",
     "HatBasis",
     "Increasing",
     "InfeasibleConstraintError",
     "LinearInequality",
+    "LinearInverseGP",
     "QPLayer",
     "Slope",
+    "correct_mean",
+    "correct_posterior",
     "fit_mll",
     "lanczos_root",
     "maxmod",
+    "srd_convex_probability",
     "srd_probability",
 ]
