@@ -1,5 +1,8 @@
 """The package's exceptions."""
 
+import contextlib
+from collections.abc import Iterator
+
 from torch import Tensor
 
 
@@ -21,3 +24,15 @@ class NonFiniteError(ValueError):
 
 class ConvergenceError(RuntimeError):
     """A solver stopped without an answer that passes its check, and without proof that none exists."""
+
+
+@contextlib.contextmanager
+def needs_extra(name: str) -> Iterator[None]:
+    """Around the imports of an optional module: if one fails, say how to install it."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f"gpytorch_constraints.{name} needs {error.name}. Install it with: "
+            f'pip install "gpytorch_constraints[{name}]" (in a clone: pip install ".[{name}]").'
+        ) from error
