@@ -1,7 +1,8 @@
 """The mode of a monotone block-additive GP, as a structured QP: ours against daqp, quadprog and sparse piqp.
 
 There are D inputs in pairs, 6 x 6 hat functions a pair, and 3 D observations. At D = 120 that is 2,160 variables and
-3,600 rows. Each solver's matrices are built outside the timing, in the form that suits it.
+3,600 rows. Each solver's matrices are built outside the timing, in the form that suits it. Ours is also timed
+in the prior's whitened coordinates, where the features are dense.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import piqp
 import quadprog
 import scipy.sparse as sparse
 import torch
-from linear_operator.operators import RootLinearOperator
+from linear_operator.operators import DiagLinearOperator, RootLinearOperator, SumLinearOperator
 from timing import median_seconds
 from torch import Tensor
 
@@ -44,6 +45,11 @@ def solvers(inputs: int) -> dict[str, Callable[[], np.ndarray]]:
     p, h = -features.T @ y, torch.zeros(G.shape[0])
     dense_Q, dense_G = Q.to_dense().numpy(), G.to_dense().numpy()
 
+    root = torch.linalg.cholesky(precision.inverse())
+    whitened = (features.view(count, blocks, -1) @ root).flatten(1).T
+    white_Q = SumLinearOperator(DiagLinearOperator(torch.ones(size)), RootLinearOperator(whitened))
+    white = white_Q, -whitened @ y, BlockDiagonal(*[rows @ root] * blocks), h
+
     # piqp keeps everything sparse by taking the residuals as variables.
     P = sparse.block_diag([precision.numpy()] * blocks + [sparse.identity(count)], format="csc")
     A = sparse.hstack([sparse.csc_matrix(features.numpy()), -sparse.identity(count)], format="csc")
@@ -57,6 +63,7 @@ def solvers(inputs: int) -> dict[str, Callable[[], np.ndarray]]:
 
     return {
         "ours": lambda: QPLayer()(Q, p, G, h).numpy(),
+        "ours, whitened": lambda: (QPLayer()(*white).view(blocks, -1) @ root.T).flatten().numpy(),
         "piqp, sparse": with_piqp,
         "daqp": lambda: daqp.solve(dense_Q, p.numpy(), dense_G, h.numpy(), primal_tol=1e-9)[0],
         "quadprog": lambda: quadprog.solve_qp(dense_Q, -p.numpy(), -dense_G.T, h.numpy())[0],
@@ -78,5 +85,5 @@ if __name__ == "__main__":
                 (seconds,) = median_seconds(solver)
             ours = ours or (seconds, z)
             print(
-                f"  {name:<14}{seconds * 1e3:9.1f} ms {seconds / ours[0]:6.1f}x   off by {abs(z - ours[1]).max():.0e}"
+                f"  {name:<16}{seconds * 1e3:9.1f} ms {seconds / ours[0]:6.1f}x   off by {abs(z - ours[1]).max():.0e}"
             )

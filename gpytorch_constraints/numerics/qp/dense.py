@@ -10,7 +10,7 @@ from torch.linalg import solve_triangular
 from .system import Newton, Solve, cholesky_solve, sturdy_cholesky, times
 
 _DEFINITE = 1e-14  # the least pivot, relative to its diagonal entry, that is curvature and not rounding
-_WELL_POSED = 1e-8  # the least relative pivot at which plain Cholesky factors need no refinement
+WELL_POSED = 1e-8  # the least relative pivot at which plain Cholesky factors need no refinement
 _SMALL = 100  # up to this many variables, looking for a shortcut costs more than it saves
 
 
@@ -39,6 +39,11 @@ class Dense(NamedTuple):
 
     def definite_factor(self, least_pivot: float = _DEFINITE) -> tuple[Tensor, Tensor]:
         return _checked_cholesky(self.Q, least_pivot)
+
+    def well_conditioned(self) -> bool:
+        factor, definite = self.definite_factor()
+        least = factor.diagonal(dim1=-2, dim2=-1).amin(-1).square()
+        return bool((definite & (least > WELL_POSED * self.diagonal().amax(-1))).all())
 
     def whitening(self) -> tuple["Dense", Tensor]:
         flat = torch.diag_embed(self.diagonal() == 0).to(self.Q)  # slack variables stay as they are
@@ -122,7 +127,7 @@ class RangeSpaceSolver:
             gram.diagonal(dim1=-2, dim2=-1).add_(~present)
         self._gram_factor, dependent = torch.linalg.cholesky_ex(gram)
         pivots = torch.cat([_pivots(system.Q, self._factor), _pivots(gram, self._gram_factor)], -1)
-        self.usable = (pivots.amin(-1) > _WELL_POSED) & (failed + dependent == 0)
+        self.usable = (pivots.amin(-1) > WELL_POSED) & (failed + dependent == 0)
 
     def adjoint(self, force: Tensor) -> tuple[Tensor, Tensor]:
         """The `z` and `y` with `Q z + C'y = force` and `C z = 0` on the active rows."""

@@ -20,13 +20,13 @@ class Style(NamedTuple):
     most_ridge: float
     careful: bool = True
     whiten: bool = False  # it serves an ill-conditioned Q, and misleads where Q hardly matters
-    refinements: int = 0  # of each Newton step; they help a GP's problems, and harm nearly linear ones
+    refinements: int = 0  # at most, of each Newton step; they help a GP's problems, and harm nearly linear ones
 
 
 # From the quickest to the surest. The first is for dense problems only: Woodbury's identity is too unstable for it.
 STYLES = (
     Style(1e-6, 1e-12, 1e-8, careful=False, whiten=True),
-    Style(10.0, 1e-14, 1e-14, whiten=True, refinements=2),
+    Style(10.0, 1e-14, 1e-14, whiten=True, refinements=5),
     Style(1.0, 1e-14, 1e-14),
     Style(1e3, 1e-16, 1e-16),
 )

@@ -28,8 +28,8 @@ class QPLayer(nn.Module):
     Every answer is checked against the optimality conditions. The work is done in float64.
 
     Args:
-        solver: "torch" is a batched interior-point method on any device. "auto" uses daqp instead where that is
-            faster: on a CPU, for dense problems of up to 700 variables. "qpth" needs the extra of that name.
+        solver: "torch" is a batched interior-point method on any device. On a CPU, "auto" first tries faster methods
+            built on daqp, which need a definite Q. "qpth" needs the extra of that name.
 
     Example:
         >>> QPLayer()(torch.eye(2), torch.tensor([-2.0, 1.0]), torch.eye(2), torch.ones(2))
@@ -148,12 +148,19 @@ def _problem(arguments: _Arguments, solver: str) -> tuple[Problem, Packed | None
 
     linear, limit = joined([p], 1), joined(limits, 1)
     equal = torch.arange(limit.shape[-1], 0, -1, device=limit.device) <= num_equalities
-    small = solver == "auto" and size <= _FEW_VARIABLES and limit.is_cpu
-    packed = None if isinstance(Q, Tensor) or solver == "qpth" else pack(Q, matrices, batch_shape)
-    if packed is None or (small and packed.system.sums_accurately()):
+
+    def dense() -> Dense:
         _check_size(members * size * (size + limit.shape[-1]))
-        Q = joined([to_dense(Q)], 2)
-        return Problem(Dense(Q.lerp(Q.mT, 0.5), joined([to_dense(m) for m in matrices], 2)), linear, limit, equal), None
+        square = joined([to_dense(Q)], 2)
+        return Dense(square.lerp(square.mT, 0.5), joined([to_dense(matrix) for matrix in matrices], 2))
+
+    if not isinstance(Q, Tensor) and solver == "auto" and size <= _FEW_VARIABLES and limit.is_cpu:
+        small = dense()
+        if small.well_conditioned():  # otherwise, adding up Q's terms may have lost the weaker one
+            return Problem(small, linear, limit, equal), None
+    packed = None if isinstance(Q, Tensor) or solver == "qpth" else pack(Q, matrices, batch_shape)
+    if packed is None:
+        return Problem(dense(), linear, limit, equal), None
     system, variables, rows = packed
     linear = linear.new_zeros(members, system.factor.shape[-2]).index_copy_(1, variables, linear)
     padding = torch.full_like(system.rows(linear), math.inf)

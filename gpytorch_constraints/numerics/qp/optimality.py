@@ -41,7 +41,8 @@ def assess(problem: Problem, z: Tensor, multipliers: Tensor, least_size: Tensor 
 def polish(problem: Problem, point: Point, rounds: int, precision: float) -> Iterator[Point]:
     """Solve the conditions on the active set, then correct the set, in turns. The problem should be normalised."""
     system, linear, limit, equal = problem
-    (z, y, active), previous = point, torch.inf
+    z, y, active = point
+    previous: Tensor | float = torch.inf
     for _ in range(rounds):
         solver = system.on_active(active, precision)
         z, y = _refine(system, solver, -linear, limit.where(active, 0.0), active, z, y * active)

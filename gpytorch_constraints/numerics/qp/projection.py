@@ -17,7 +17,7 @@ _ACTIVE, _EQUALITY, _INFEASIBLE = np.intc(1), np.intc(5), -1  # daqp's codes
 _NO_LIMIT = 1e30
 _TOLERANCE = 1e-12
 _ENTRIES_PER_THREAD = 20_000
-_MANY_ENTRIES = 500_000  # from here on, it pays to show daqp only the rows that matter
+_MANY_ENTRIES = 2_000_000  # from here on, it pays to show daqp only the rows that matter
 _ROWS_PER_ROUND = 200
 
 

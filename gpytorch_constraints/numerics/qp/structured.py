@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 
 from .dense import Dense, NullSpaceSolver
-from .system import Newton, Solve, cholesky_solve, largest, sturdy_cholesky, times
+from .system import Newton, Solve, cholesky_solve, sturdy_cholesky, times
 
 
 class Structured(NamedTuple):
@@ -40,10 +40,6 @@ class Structured(NamedTuple):
 
     def diagonal(self) -> Tensor:
         return self.blocks.diagonal().flatten(1) + torch.linalg.vector_norm(self.factor, dim=-1).square()
-
-    def sums_accurately(self) -> bool:
-        """Whether the blocks' curvature would keep half its digits in a dense Q."""
-        return bool((largest(self.diagonal()) <= 1e8 * largest(self.blocks.diagonal().flatten(1))).all())
 
     def map(self, function: Solve) -> "Structured":
         return Structured(self.blocks.map(function), function(self.factor), function(self.coupling))

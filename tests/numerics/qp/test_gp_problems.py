@@ -94,7 +94,8 @@ def tensor_block(knots, kernel, lengthscale, wiggle):
 
 @priors
 @wiggles
-def test_a_least_distance_problem_with_many_rows(kernel, lengthscale, wiggle):
+def test_a_least_distance_problem_with_many_rows(monkeypatch, kernel, lengthscale, wiggle):
+    monkeypatch.setattr("gpytorch_constraints.numerics.qp.projection._MANY_ENTRIES", 0)
     Q, p, G = tensor_block(8, kernel, lengthscale, wiggle)
     root = torch.linalg.inv(torch.linalg.cholesky(Q)).T
     mean = -root @ (root.T @ p)
