@@ -16,9 +16,9 @@ from .projection import Polyhedra
 from .structured import Structured, lower_gram
 from .system import Problem, cholesky_solve, sturdy_cholesky
 
-# A step costs a fixed part, plus the share of the variables that active rows hold. By the end of the budget, the
-# interior-point method would have finished, so it takes over.
-_FIXED_COST, _BUDGET = 0.2, 18.0
+# A step has a fixed cost, and each projection costs the share of the variables that active rows hold. By the end of
+# the budget the interior-point method would have finished, so it takes over.
+_STEP_COST, _BUDGET = 0.2, 20.0
 _MAX_TRIALS = 12
 _FLAT = 0.3  # a line search ends where the slope is this share of its first value
 _ROUNDING = 2e-15
@@ -58,23 +58,24 @@ class _Dual:
         # p and F m cancel to many digits. So they meet once, before whitening, and the centre is updated from then on.
         m = cholesky_solve(sturdy_cholesky(self._free_curvature), -transposed(problem.linear)[0] @ self._factor)
         centre = -transposed(problem.linear + problem.system.factor[0] @ m)
-        self._unconstrained = m, system.by_block(centre)[0]
+        self._unconstrained, self._spent = (m, system.by_block(centre)[0]), 0.0
 
     def maximise(self) -> tuple[Tensor, Tensor]:
         at, rounding = self._evaluate(*self._unconstrained), _ROUNDING * self._free_curvature.diagonal().sqrt()
-        allowance, spent = 1, 0.0
+        allowance = 1
         # Where daqp fails, NaN ends the loop.
         while (at.gradient.abs() > (noise := allowance * rounding * (at.centre.norm() + at.u.norm()))).any():
-            if spent > _BUDGET:
+            if self._spent > _BUDGET:
                 return torch.full_like(at.u.view(1, -1), torch.nan), at.multipliers.view(1, -1)
             if (at.gradient.abs() < 100 * noise).all():  # one more step does all that steps can do
                 allowance = 100
             at = self._search(at, self._newton_step(at))
-            spent += _FIXED_COST + int(at.multipliers.count_nonzero()) / at.u.numel()
+            self._spent += _STEP_COST
         return self._forward(at.u.view(1, -1)), at.multipliers.view(1, -1)
 
     def _evaluate(self, m: Tensor, centre: Tensor, guess: Tensor | None = None) -> _Iterate:
         u, multipliers = self._blocks.nearest(centre, guess)
+        self._spent += int(multipliers.count_nonzero()) / u.numel()
         return _Iterate(m, centre, u, multipliers, u.flatten() @ self._factor - m)
 
     def _newton_step(self, at: _Iterate) -> Tensor:
