@@ -37,13 +37,17 @@ class Shape:
 
     def _set_indices(self, field: str) -> None:
         value, name = getattr(self, field), f"{type(self).__name__}'s {field}"
+
+        def checked(item: Any) -> int | str:
+            return str(item) if isinstance(item, str) and field == "dim" else as_integer(item, name)
+
         if isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0:
-            indices = tuple(dict.fromkeys(as_integer(item, name) for item in value))
+            indices = tuple(dict.fromkeys(map(checked, value)))
             if not indices:
                 raise ValueError(f"{name} is empty; expected an index, several, or None for all.")
             self._set(field, indices)
         elif value is not None:
-            self._set(field, as_integer(value, name))
+            self._set(field, checked(value))
 
     def _set_limits(self) -> None:
         name = type(self).__name__
@@ -84,9 +88,9 @@ class Bounded(Shape):
 
 @dataclass(frozen=True)
 class AxisShape(Shape):
-    """A shape along one input, several, or (with `dim=None`) all."""
+    """A shape along one input, several, or (with `dim=None`) all. The scikit-learn regressor also takes names."""
 
-    dim: Indices = None
+    dim: int | str | Sequence[int | str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -199,6 +203,11 @@ def select(shape: Shape, field: str, count: int) -> tuple[int, ...]:
             )
         return tuple(range(count))
     indices = value if isinstance(value, tuple) else (value,)
+    if any(isinstance(index, str) for index in indices):
+        raise ValueError(
+            f"{name} has dim={value!r}; expected an integer from 0 to {count - 1}. Only ShapeConstrainedRegressor, "
+            "given a DataFrame, knows columns by name."
+        )
     if max(indices) >= count:
         noun = "input" if field == "dim" else "output"
         raise ValueError(f"{name} has {field}={value}, but with {count} {noun}(s) it must be from 0 to {count - 1}.")

@@ -15,7 +15,7 @@ from linear_operator.operators import (
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..errors import InfeasibleConstraintError
+from ..errors import ConvergenceError, InfeasibleConstraintError
 from ..numerics.qp.layer import QPLayer
 from ..numerics.qp.operators import BlockDiagonal
 from .conditioning import Conditioned
@@ -35,7 +35,8 @@ class Mode(NamedTuple):
 def solve_mode(gaussian: Conditioned, rows: Rows, limits: Tensor, layer: QPLayer) -> Mode:
     """Bounds on a sum need slack variables, which slow the solver. So each joins the problem once it is broken."""
     count, width = gaussian.design.shape[-2:]
-    is_structured = len(rows.blocks) > 2 and width > _FEW_FUNCTIONS and 2 * (count + len(rows.coupling)) < width
+    widest = max(block.shape[-1] for block in rows.blocks)
+    is_structured = width > max(_FEW_FUNCTIONS, 4 * widest, 2 * (count + len(rows.coupling)))
     bounds: list[int] = []
     while True:
         used = torch.isin(rows.bound, rows.bound.new_tensor([PLAIN, *bounds]))
@@ -44,6 +45,11 @@ def solve_mode(gaussian: Conditioned, rows: Rows, limits: Tensor, layer: QPLayer
         else:
             try:
                 mode = (_structured if is_structured else _dense)(gaussian, rows, limits, used, bounds, layer)
+            except ConvergenceError:
+                if not is_structured:
+                    raise
+                is_structured = False  # the dense form is slower, but no noise is too small for it
+                continue
             except InfeasibleConstraintError as error:
                 raise InfeasibleConstraintError(
                     "The shapes cannot all hold in this basis. Look for limits that exclude each other, such as a "

@@ -65,6 +65,11 @@ class Solution:
         """The mode's coefficients, differentiable in the tensors of a problem that this solution serves."""
         return _Join.apply(self, *problem.tensors())
 
+    def conflict(self) -> Tensor:
+        """How far the log density of the unconstrained posterior falls from its mean to the mode."""
+        _, whitened, in_prior = self.mode
+        return (self._gaussian.whiten(whitened) if in_prior else whitened).square().sum(-1) / 2
+
     def gradients(self, upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
         leaves = [leaf for leaf, needed in zip(self._leaves, wanted, strict=True) if needed]
         found = iter(

@@ -17,7 +17,7 @@ from ..numerics.sequences import derived_seed
 from . import selection
 from .change import Change
 from .plan import Snapshot
-from .pool import Pool, Walls
+from .pool import Pool
 from .specification import Specification
 
 _ADDITIONS, _ADJUSTMENTS = 12, 12  # the most passes of each kind

@@ -6,14 +6,11 @@ import math
 
 import numpy as np
 import torch
-from gpytorch.mlls import ExactMarginalLogLikelihood
 from tqdm import tqdm
 
-from ...fitting.objective import Objective
-from ...fitting.runs import ROUGH, run
-from ...numerics.optimiser import Optimiser
 from ...numerics.sequences import sobol_points
 from ..model import BasisGP
+from ..tuning import polish
 from .distance import Spline
 from .history import Step
 from .layout import Layout, Move
@@ -21,7 +18,6 @@ from .search import Search
 
 _KNOTS = (17, 9, 5, 4)  # for blocks of one input, two, and so on
 _MOST_FUNCTIONS = 1500
-_ITERATIONS = 60
 _FLATTERY = 3.0  # nats for each knot
 _BEND = 0.005  # the least mean square effect of a spare knot, as a share of the posterior variance
 
@@ -30,10 +26,10 @@ def completed(search: Search, bar: tqdm) -> tuple[BasisGP, list[Step]]:
     """The best model with all its hyperparameters fitted, and the step that completes its knots, if there is one."""
     (_, _, least, _), fit = search.best.move, search.best.fit
     plain, layout = search.best_model(), _filled(least, search.unit_x.cpu().numpy())
-    rich, value = search.model(layout, fit), _polish(plain, bar)
+    rich, value = search.model(layout, fit), polish(plain, bar)
     # The search placed its knots to suit the data, which flatters them.
     value -= _FLATTERY * sum(len(knots) - 2 for knots in least.knots.values()) / len(search.unit_x)
-    if layout == least or _polish(rich, bar) < value:
+    if layout == least or polish(rich, bar) < value:
         return plain, []
     with torch.no_grad():
         lower, upper = rich.basis.domain
@@ -49,16 +45,6 @@ def completed(search: Search, bar: tqdm) -> tuple[BasisGP, list[Step]]:
             if state.mode:
                 break
     return (model, [search.step(search.best, state)]) if changed else (plain, [])
-
-
-def _polish(model: BasisGP, bar: tqdm) -> float:
-    """Free all the hyperparameters, starting from the pooled ones, and return the marginal likelihood."""
-    with torch.enable_grad():
-        objective = Objective(ExactMarginalLogLikelihood(model.likelihood, model), None, None, 0)
-        optimiser = Optimiser(objective.evaluate, objective.coordinates.current(), 10 * ROUGH)
-        run(optimiser, _ITERATIONS, bar)
-    objective.write(optimiser.x)
-    return -float(optimiser.current.loss)
 
 
 def _filled(layout: Layout, x: np.ndarray) -> Layout:

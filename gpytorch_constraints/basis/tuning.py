@@ -1,0 +1,22 @@
+"""A quick local fit of the hyperparameters, for searches that compare many models."""
+
+import torch
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from tqdm import tqdm
+
+from ..fitting.objective import Objective
+from ..fitting.runs import ROUGH, run
+from ..numerics.optimiser import Optimiser
+from .model import BasisGP
+
+_ITERATIONS = 60
+
+
+def polish(model: BasisGP, bar: tqdm) -> float:
+    """Climb from the model's current parameters, and return the marginal likelihood per row."""
+    with torch.enable_grad():
+        objective = Objective(ExactMarginalLogLikelihood(model.likelihood, model.train()), None, None, 0)
+        optimiser = Optimiser(objective.evaluate, objective.coordinates.current(), 10 * ROUGH)
+        run(optimiser, _ITERATIONS, bar)
+    objective.write(optimiser.x)
+    return -float(optimiser.current.loss)

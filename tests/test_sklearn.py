@@ -1,0 +1,98 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from gpytorch_constraints import Bounded, Concave, Decreasing, Increasing, InfeasibleConstraintError, Slope
+from gpytorch_constraints.sklearn import ShapeConstrainedRegressor
+
+
+@parametrize_with_checks([ShapeConstrainedRegressor()])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def table(rows, seed=0):
+    """A skewed, a binary, a constant, a tied and an ordinary column."""
+    rng = np.random.default_rng(seed)
+    X = pd.DataFrame(
+        {
+            "age": rng.lognormal(3, 1.2, rows),
+            "flag": rng.integers(2, size=rows),
+            "same": 4,
+            "grade": rng.integers(1, 5, rows),
+            "load": rng.random(rows),
+        }
+    )
+    truth = np.log(X.age) + X.flag - 2 * X.load**2 + 3
+    return X, truth + 0.2 * rng.normal(size=rows), truth
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    return ShapeConstrainedRegressor([Increasing(["age", 1]), Decreasing("load"), Bounded(0, 10)]).fit(*table(100)[:2])
+
+
+def test_a_table_as_people_bring_it(regressor):
+    X, y, truth = table(1000, seed=1)
+    lower, upper = regressor.predict_interval(X)
+    assert (regressor.predict(X) - truth).std() < 0.15
+    assert 0.9 < ((lower <= y) & (y <= upper)).mean() < 0.99
+    assert np.array_equal(pickle.loads(pickle.dumps(regressor)).predict(X), regressor.predict(X))
+
+
+def test_the_shapes_hold_far_beyond_the_domain(regressor):
+    X = table(1)[0].loc[[0] * 300].assign(age=np.geomspace(1e-3, 1e6, 300), load=np.linspace(3, -3, 300))
+    state = torch.get_rng_state()
+    (mode, sd), draws = regressor.predict(X, return_std=True), regressor.sample_y(X, 7, random_state=1)
+    curves = np.c_[mode, draws]
+    assert np.diff(curves, axis=0).min() > -1e-8 and curves.min() >= 0 and curves.max() <= 10
+    assert draws.shape == (300, 7) and sd.min() > 0 and sd.max() < 1
+    assert np.array_equal(draws, regressor.sample_y(X, 7, random_state=1)) and torch.equal(state, torch.get_rng_state())
+
+
+def test_an_interaction_of_all_inputs_gets_one_block():
+    X, test = np.random.default_rng(0).random((2, 100, 4))
+    fit = ShapeConstrainedRegressor(Increasing(), domain=[[0] * 4, [1] * 4]).fit(X, np.sqrt((X + 0.2).prod(-1)))
+    assert fit.model_.basis.blocks == [[0, 1, 2, 3]]
+    assert abs(fit.predict(test) - np.sqrt((test + 0.2).prod(-1))).mean() < 0.002
+
+
+def test_few_inputs_among_many_and_many_rows():
+    X, test = np.random.default_rng(0).random((2, 1500, 25))
+    fit = ShapeConstrainedRegressor().fit(X, 4 * X[:, 3] * X[:, 20] + np.sin(6 * X[:, 7]))
+    assert abs(fit.predict(test) - 4 * test[:, 3] * test[:, 20] - np.sin(6 * test[:, 7])).mean() < 0.01
+
+
+def test_curvature_and_slope_are_in_the_users_units_for_a_skewed_input():
+    X, y, _ = table(80)
+    fit = ShapeConstrainedRegressor([Concave(), Slope(lower=0, upper=0.1)]).fit(X[["age"]], y)
+    ages = pd.DataFrame({"age": np.linspace(*fit.domain_[:, 0], 400)})
+    slopes = np.diff(fit.predict(ages)) / np.diff(ages.age)
+    assert np.diff(slopes).max() < 1e-9 and slopes.max() == pytest.approx(0.1)
+
+
+def test_pipelines_and_cross_validation():
+    X, y, _ = table(90)
+    pipeline = make_pipeline(StandardScaler(), ShapeConstrainedRegressor([Increasing(0), Decreasing(1)]))
+    assert cross_val_score(pipeline, X[["age", "load"]], y - X.flag, cv=3).min() > 0.85
+
+
+def test_bad_input_is_named():
+    X, y, _ = table(20)
+    with pytest.raises(ValueError, match="its columns are"):
+        ShapeConstrainedRegressor(Increasing("years")).fit(X, y)
+    with pytest.raises(ValueError, match="pass a DataFrame"):
+        ShapeConstrainedRegressor(Increasing("age")).fit(X.to_numpy(), y)
+    with pytest.raises(ValueError, match="from 0 to 4"):
+        ShapeConstrainedRegressor(Increasing(5)).fit(X, y)
+    with pytest.raises(ValueError, match="outside the domain"):
+        ShapeConstrainedRegressor(domain=(0, 0.5)).fit(X[["load"]], y)
+    with pytest.raises(InfeasibleConstraintError):
+        ShapeConstrainedRegressor([Bounded(0, 1), Slope(lower=9)]).fit(X[["load"]], y)
