@@ -30,7 +30,8 @@ def precision_root(factor: Tensor) -> Tensor:
         return torch.linalg.cholesky(precision)
     # Across a thin slab the product would round the identity away.
     identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-    return torch.linalg.qr(torch.cat([factor, identity.expand(len(factor), -1, -1)], -2), mode="r").R.mT
+    stacked = torch.cat([factor, identity.expand(len(factor), -1, -1)], -2)
+    return torch.linalg.qr(stacked, mode="reduced" if factor.requires_grad else "r").R.mT
 
 
 def solve(root: Tensor, vector: Tensor) -> Tensor:
@@ -45,8 +46,9 @@ def analytic_centre(rows: Tensor, limits: Tensor, mean: Tensor) -> Centre:
     The rows have unit length or are zero. At the minimum `u - mean + rows' force = 0` and `slack * force = 1`.
     """
     point = torch.zeros_like(mean)
-    slack = limits.clamp_min(0) + 1
-    force = (1 + mean.abs().amax(-1, keepdim=True)) / slack
+    scale = 1 + torch.cat([mean.abs(), -limits], -1).amax(-1, keepdim=True)
+    slack = limits.clamp_min(0) + scale
+    force = scale.square() / slack
     found = torch.zeros_like(mean[:, 0], dtype=torch.bool)
     for _ in range(_MOST_STEPS):
         weight = force / slack

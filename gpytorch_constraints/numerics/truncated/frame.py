@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...errors import ConvergenceError
 from .centre import analytic_centre, precision_root, times
-from .propagation import propagate
-from .walls import Sums, Walls, nearest_rows, unit_rows
+from .propagation import barrier_sites, propagate
+from .walls import Sums, Walls, nearest, unit_rows, with_idle_row
 
 _STIFFNESS = 0.25  # a direction that the walls confine gets a standard deviation of the root of this
 _FAR = 7.0
@@ -44,10 +44,8 @@ def find_frame(walls: Walls, mode: Tensor, generator: torch.Generator) -> Frame:
     reach = math.sqrt(mode.shape[-1]) + 10  # no draw is further than this from the mode
     plain, summed = walls.select(walls.bound < 0), walls.select(walls.bound >= 0)
     slack = plain.slack(mode.unsqueeze(1)).squeeze(1) + walls.tolerance / 2
-    # One row that always holds spares the code below its empty cases.
-    pad = torch.nn.functional.pad
-    rows, slack = unit_rows(pad(plain.rows, (0, 0, 0, 1)), pad(slack, (0, 1)), reach)
-    rows, slack = nearest_rows(rows, slack, slack, reach)
+    rows, slack = unit_rows(*with_idle_row(plain.rows, slack), reach)
+    rows, slack = nearest(slack, reach, rows, slack)
     summed = _relaxed_sums(summed, mode, reach)
 
     # A bound on a sum is costly to follow and seldom binds, so it joins only when trial draws break it.
@@ -65,7 +63,7 @@ def find_frame(walls: Walls, mode: Tensor, generator: torch.Generator) -> Frame:
     rows, slack = unit_rows(rows @ basis, slack - times(rows, fit.point), math.inf)
     summed = summed._replace(rows=summed.rows @ basis, limits=summed.limits - times(summed.rows, fit.point))
     far = (fit.distance >= _FAR).any(0)
-    near_rows, near_slack = nearest_rows(rows, slack.clamp_max(1e6), fit.distance, _FAR)
+    near_rows, near_slack = nearest(fit.distance, _FAR, rows, slack.clamp_max(1e6))
     origin = mode + fit.point
     return Frame(
         origin,
@@ -121,16 +119,15 @@ def _fit(rows: Tensor, slack: Tensor, summed: Walls, mean: Tensor) -> _Fit:
             "Found no point strictly inside the constraints. They contradict each other by more than their "
             "tolerance, or the tolerance is lost in rounding."
         )
-    centre = centre._replace(slack=slack - times(rows, centre.point))
-    fit = propagate(rows, centre, mean, 30, 0.2)
+    slack = slack - times(rows, centre.point)
+    fit, sites = propagate(rows, slack, mean - centre.point, barrier_sites(centre))
     # EP's mean is the better start, but it is sure to be inside only once EP has converged.
-    step = 0.9 / (1 - fit.slack / centre.slack).amax(-1, keepdim=True).clamp_min(0.9)
-    factor, ceilings = (rows * fit.sites.precision.sqrt().unsqueeze(-1)).tensor_split([dim], -1)
+    step = 0.9 / (1 - fit.slack / slack).amax(-1, keepdim=True).clamp_min(0.9)
+    factor, ceilings = (rows * sites.precision.sqrt().unsqueeze(-1)).tensor_split([dim], -1)
     if len(summed.bound):  # integrate the ceilings out
         span = torch.linalg.qr(ceilings).Q
         factor = factor - span @ (span.mT @ factor)
-    distance = fit.slack * fit.variance.rsqrt()
-    return _Fit((centre.point + step * fit.point)[:, :dim], factor, distance[:, :count])
+    return _Fit((centre.point + step * fit.point)[:, :dim], factor, fit.distance[:, :count])
 
 
 def _lifted(rows: Tensor, slack: Tensor, summed: Walls) -> tuple[Tensor, Tensor]:

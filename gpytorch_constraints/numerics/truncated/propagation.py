@@ -13,6 +13,8 @@ from torch import Tensor
 from .centre import Centre, precision_root, solve, times
 
 _TAIL = -30.0
+_TINY = 1e-60
+_MOST_STEPS = 30
 
 
 class Sites(NamedTuple):
@@ -21,13 +23,18 @@ class Sites(NamedTuple):
 
 
 class Approximation(NamedTuple):
-    """The Gaussian's mean and the root of its precision, and the mean and variance that it gives each slack."""
+    """A Gaussian's mean and the root of its precision. Its slacks have the covariance `spread' spread`."""
 
-    sites: Sites
     point: Tensor
     root: Tensor
     slack: Tensor
     variance: Tensor
+    spread: Tensor
+
+    @property
+    def distance(self) -> Tensor:
+        """How many standard deviations the mean is inside each wall."""
+        return self.slack * self.variance.rsqrt()
 
 
 def positive_moments(z: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,28 +50,47 @@ def positive_moments(z: Tensor) -> tuple[Tensor, Tensor]:
 
 def approximate(rows: Tensor, limits: Tensor, mean: Tensor, sites: Sites) -> Approximation:
     """`N(mean, I)` times the sites."""
-    root = precision_root(rows * sites.precision.sqrt().unsqueeze(-1))
+    root = precision_root(rows * sites.precision.clamp_min(_TINY).sqrt().unsqueeze(-1))
     point = solve(root, mean + times(rows.mT, sites.precision * limits - sites.shift))
-    variance = torch.linalg.solve_triangular(root, rows.mT, upper=False).square().sum(-2)
-    return Approximation(sites, point, root, limits - times(rows, point), variance.clamp_min(1e-100))
+    spread = torch.linalg.solve_triangular(root, rows.mT, upper=False)
+    return Approximation(point, root, limits - times(rows, point), spread.square().sum(-2) + _TINY, spread)
 
 
-def matched_sites(fit: Approximation) -> Sites:
-    precision, shift = fit.sites
-    cavity = (1 - precision * fit.variance).clamp_min(1e-9) / fit.variance
-    z = (cavity * fit.slack - shift + precision * fit.slack) * cavity.rsqrt()
+def _cavity(fit: Approximation, sites: Sites) -> tuple[Tensor, Tensor, Tensor]:
+    """Each cavity's precision, its mean in standard deviations, and the slope of the log site at the fit's mean."""
+    precision = (1 - sites.precision * fit.variance).clamp_min(1e-9) / fit.variance
+    force = sites.shift - sites.precision * fit.slack
+    return precision, (precision * fit.slack - force) * precision.rsqrt(), force
+
+
+def matched_sites(fit: Approximation, sites: Sites) -> Sites:
+    precision, z, _ = _cavity(fit, sites)
     mean, variance = positive_moments(z)
-    return Sites(cavity * (1 / variance - 1).clamp_min(0), cavity.sqrt() * (mean / variance - z))
+    return Sites(precision * (1 / variance - 1).clamp_min(0), precision.sqrt() * (mean / variance - z))
 
 
-def propagate(rows: Tensor, centre: Centre, mean: Tensor, steps: int, tolerance: float) -> Approximation:
-    """Damped parallel EP from the barrier's own Gaussian. Points are measured from `centre.point`."""
-    sites = Sites(centre.force / centre.slack, 2 * centre.force)
-    fit = approximate(rows, centre.slack, mean - centre.point, sites)
-    for _ in range(steps):
-        sites = Sites(*(old.lerp(new, 0.6) for old, new in zip(sites, matched_sites(fit), strict=True)))
-        last, fit = fit, approximate(rows, centre.slack, mean - centre.point, sites)
+def log_masses(fit: Approximation, sites: Sites) -> Tensor:
+    """For each wall, the log of the fit's expectation of `(s > 0) site(mean of s) / site(s)`."""
+    precision, z, force = _cavity(fit, sites)
+    inside = force.square() / (2 * precision) + torch.special.log_ndtr(z.clamp(0, 25))
+    # The same, without the two large terms that cancel when the cavity lies far outside.
+    tail = (torch.special.erfcx(-z.clamp_max(0) / math.sqrt(2)) / 2).log()
+    outside = (force - precision * fit.slack / 2) * fit.slack + tail
+    return torch.where(z < 0, outside, inside) - (precision * fit.variance).log() / 2
+
+
+def barrier_sites(centre: Centre) -> Sites:
+    """The quadratic expansion of `log(slack)` at the centre."""
+    return Sites(centre.force / centre.slack, 2 * centre.force)
+
+
+def propagate(rows: Tensor, limits: Tensor, mean: Tensor, sites: Sites) -> tuple[Approximation, Sites]:
+    """A rough fit, by damped updates of all sites at once."""
+    fit = approximate(rows, limits, mean, sites)
+    for _ in range(_MOST_STEPS):
+        sites = Sites(*(old.lerp(new, 0.6) for old, new in zip(sites, matched_sites(fit, sites), strict=True)))
+        last, fit = fit, approximate(rows, limits, mean, sites)
         change = (fit.slack - last.slack).abs() * fit.variance.rsqrt() + (fit.variance / last.variance).log().abs()
-        if change.max() < tolerance:
+        if change.max() < 0.2:
             break
-    return fit
+    return fit, sites

@@ -73,8 +73,14 @@ def unit_rows(rows: Tensor, slack: Tensor, reach: float) -> tuple[Tensor, Tensor
     return rows * scale.unsqueeze(-1), torch.where(near, torch.where(near, slack, 0.0) * scale, reach)
 
 
-def nearest_rows(rows: Tensor, slack: Tensor, distance: Tensor, reach: float) -> tuple[Tensor, Tensor]:
-    """Each member's rows within `reach`, and as many more as it takes to fill one tensor."""
+def with_idle_row(rows: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+    """One more row, `0 <= 0`, which spares the solvers their empty cases."""
+    return torch.nn.functional.pad(rows, (0, 0, 0, 1)), torch.nn.functional.pad(limits, (0, 1))
+
+
+def nearest(distance: Tensor, reach: float, *parts: Tensor) -> list[Tensor]:
+    """From each `members x q x ...` part, the rows within `reach`, and as many more as it takes to fill a tensor."""
     count = max(1, int((distance < reach).sum(-1).max()))
     index = distance.topk(count, largest=False).indices.sort().values
-    return rows.take_along_dim(index.unsqueeze(-1), 1), slack.gather(-1, index)
+    member = torch.arange(len(index), device=index.device).unsqueeze(-1)
+    return [part[member, index] for part in parts]
