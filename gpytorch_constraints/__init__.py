@@ -4,6 +4,7 @@ from .basis.bases import BSplineBasis, HatBasis
 from .basis.maxmod.interface import maxmod
 from .basis.model import BasisGP
 from .basis.posterior import ConstrainedPosterior
+from .basis.truncated_mll import TruncatedMLL
 from .chance.constraint import ChanceConstraint
 from .chance.corrected import CorrectedGP
 from .chance.corrections import correct_mean, correct_posterior
@@ -39,6 +40,7 @@ __all__ = [
     "LinearInverseGP",
     "QPLayer",
     "Slope",
+    "TruncatedMLL",
     "correct_mean",
     "correct_posterior",
     "fit_mll",

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gpytorch
@@ -40,11 +40,13 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def scratch_state(root: nn.Module, *, training: bool, values: Mapping[Tensor, Tensor] | None = None) -> Iterator[None]:
+def scratch_state(
+    root: nn.Module, *, training: bool, values: Mapping[Tensor, Tensor] | None = None, skip: Iterable[nn.Module] = ()
+) -> Iterator[None]:
     """Give each module a float64 copy of its state, with empty caches, and discard the copies on exit.
 
     Gradients reach the real parameters. What a forward pass writes (caches, learnt input ranges, added loss terms)
-    is lost. `values` maps parameters to tensors that stand in for them.
+    is lost. `values` maps parameters to tensors that stand in for them, and the modules in `skip` are left as they are.
     """
     copies: dict[Tensor, Tensor] = dict(values or {})
 
@@ -57,7 +59,8 @@ def scratch_state(root: nn.Module, *, training: bool, values: Mapping[Tensor, Te
             return type(item)(map(convert, item))
         return item
 
-    originals = [(module, module.__dict__) for module in root.modules()]
+    skipped = set(skip)
+    originals = [(module, module.__dict__) for module in root.modules() if module not in skipped]
     try:
         for module, original in originals:
             state = {k: convert(v) if isinstance(v, Tensor | tuple | list) else v for k, v in original.items()}

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from linear_operator.operators import RootLinearOperator
 from qp_problems import random_qp
 from support import grid, make_gp, normal
@@ -12,11 +13,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from gpytorch_constraints import (
+    BasisGP,
     BlockDiagonal,
     Bounded,
+    BSplineBasis,
     ChanceConstraint,
+    HatBasis,
     Increasing,
+    LinearInequality,
     QPLayer,
+    Slope,
+    TruncatedMLL,
+    fit_mll,
     lanczos_root,
     srd_probability,
 )
@@ -68,7 +76,61 @@ def quadratic_programs(device):
     return run
 
 
-CASES = [probability, chance_constraint, quadratic_programs]
+def basis_model(device, rows, knots):
+    torch.manual_seed(0)
+    x = torch.rand(2, rows, 3, dtype=torch.float64).to(device)
+    basis = BSplineBasis.uniform([[0] * 3, [1] * 3], knots, degree=2, blocks=[[2], [0, 1]])
+    shapes = [
+        Increasing(0),
+        Slope(2, upper=lambda x: 2 + x[..., 1], region=[[0] * 3, [0.7] * 3]),
+        LinearInequality(x[0, :2], [1, -1], upper=3),
+        Bounded(0.4, 9),
+    ]
+    return BasisGP(x, x.sum(-1), basis, shapes, noise=0.02 + 0.01 * x[..., 0]), x
+
+
+def basis_mode(device):
+    models = [basis_model(device, rows, 3) for rows in (9, 60)]
+
+    def run():
+        results = []
+        for model, x in models:
+            loss = ExactMarginalLogLikelihood(model.likelihood, model.train())(model(x), model.train_targets).sum()
+            mode, parameter = model.eval()(x).mode, model.covar_module.raw_scales
+            results += [loss, mode, *torch.autograd.grad(loss + mode.sum(), parameter)]
+            results += [model.block_modes(x), model.unconstrained_posterior(x).variance]
+        return results
+
+    return run
+
+
+def basis_draws(device):
+    model, x = basis_model(device, 60, 2)
+
+    def run():
+        posterior = model.eval()(x[:, :3], observation_noise=True)
+        # Scaled so that the Monte Carlo error between devices is within the tolerance.
+        return [
+            part / 20
+            for part in (posterior.mean, posterior.stddev, posterior.quantile(0.4), posterior.sample((500,)).mean(0))
+        ]
+
+    return run
+
+
+def basis_fits(device):
+    x = grid(12).view(-1, 1).to(device)
+    model = BasisGP(x, x[:, 0] ** 2 + 0.05 * (40 * x[:, 0]).sin(), HatBasis.uniform((0, 1), 6), Increasing())
+    stock = ExactMarginalLogLikelihood(model.likelihood, model)
+
+    def run():
+        loss = fit_mll(stock, num_restarts=1, progress=False).loss
+        return loss, TruncatedMLL(stock)(model.train()(x), model.train_targets)
+
+    return run
+
+
+CASES = [probability, chance_constraint, quadratic_programs, basis_mode, basis_draws, basis_fits]
 
 
 @pytest.mark.parametrize("case", CASES)

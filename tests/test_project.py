@@ -1,5 +1,6 @@
 """The examples, the manual's snippets and the import itself, each run as a user would."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 SNIPPET = re.compile(r"```python\n(.*?)```", re.DOTALL)
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if SNIPPET.search(page.read_text())]
+EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if path.stem != "sharded"]  # it is run by torchrun
 
 
 def run(folder, *arguments):
@@ -18,7 +20,7 @@ def run(folder, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_example_runs_and_draws_its_figure(example, tmp_path):
     printed = run(tmp_path, example)
     if example.stem in ("quickstart", "positive_function"):
@@ -40,6 +42,27 @@ def settings():
     return flags, torch.get_default_dtype(), torch.get_num_threads(), torch.get_rng_state().tolist()
 before = settings()
 import gpytorch_constraints
-print(before == settings(), {"botorch", "matplotlib", "statsmodels"} & set(sys.modules))
+print(before == settings(), {"botorch", "matplotlib", "qpth", "sklearn", "statsmodels"} & set(sys.modules))
 """
     assert run(tmp_path, "-c", code) == "True set()\n"
+
+
+# A module may import from its own layer and the ones before it. `chance` and `basis` share a layer, but not code.
+LAYERS = [
+    {"errors", "inputs", "shapes", "limits", "saving", "evaluation"},
+    {"numerics"},
+    {"chance", "basis"},
+    {"fitting", "fit"},
+    {"__init__"},
+    {"sklearn", "botorch", "plotting"},
+]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("gpytorch_constraints/**/*.py")), ids=lambda path: path.stem)
+def test_imports_point_one_way(path):
+    parts = path.relative_to(ROOT / "gpytorch_constraints").with_suffix("").parts
+    level = {name: number for number, names in enumerate(LAYERS) for name in names}
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level == len(parts):
+            for target in [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]:
+                assert level[target] <= level[parts[0]] and {target, parts[0]} != {"chance", "basis"}, target

@@ -27,6 +27,8 @@ def checked_data(basis: BSplineBasis, train_x: Any, train_y: Any, sharded: bool)
                 f"train_x has shape {tuple(x.shape)}, which is {x.shape[-1]} input(s), but the basis has "
                 f"{len(basis._axes)}. Give the basis knots for each column."
             )
+        if sharded and x.shape[-2] < 2:
+            raise ValueError("This rank's shard has one row; expected at least two. Spread the rows more evenly.")
         check_domain(basis._on(x.device), x, "train_x")
         return Data(basis._on(x.device), x, y, sharded=sharded)
 

@@ -7,7 +7,7 @@ depend on n.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,14 +53,23 @@ class Data:
         self._versions = x._version, y._version
         targets = y.detach().double()
         self.num_rows = int(self._total(targets.new_tensor(y.shape[-1]))) if sharded else y.shape[-1]
-        self.offset = self._total(targets.sum(-1)) / self.num_rows
-        spread = (self._total((targets - self.offset.unsqueeze(-1)).square().sum(-1)) / self.num_rows).sqrt()
+        self.offset = self.average(targets)
+        spread = self.average((targets - self.offset.unsqueeze(-1)).square()).sqrt()
         size = self.offset.abs()
         self.scale = spread.where(spread > 1e-15 * size, size.where(size > 0, 1.0))
         self._is_tall = sharded or self.num_rows > self.width
         self._check_size(self.width if self._is_tall else self.num_rows)
         self._cache: dict[object, Tensor] = {}
-        self._reduction: tuple[Tensor | None, _Reduction] | None = None
+        self._reduction: _Reduction | None = None
+        self._noise: tuple[Tensor, Tensor, int] | None = None  # the reduction's: a copy, the original and its version
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cache": {}, "_versions": None if self.is_stale() else ()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if state["_versions"] is not None:  # a copy counts its writes afresh
+            self._versions = self.x._version, self.y._version
 
     def is_stale(self) -> bool:
         """Whether the user has written to the tensors."""
@@ -71,6 +80,18 @@ class Data:
             value = value.contiguous()
             torch.distributed.all_reduce(value)
         return value
+
+    def average(self, values: Tensor) -> Tensor:
+        """Of `... x n` values, over the rows of all ranks."""
+        return self._total(values.double().sum(-1)) / self.num_rows
+
+    def ranges(self) -> Tensor:
+        """`... x 1 x d`: each input's range, over the rows of all ranks."""
+        least, greatest = self.x.detach().aminmax(dim=-2, keepdim=True)
+        ends = torch.stack([-least, greatest]).double()
+        if self.sharded:
+            torch.distributed.all_reduce(ends, torch.distributed.ReduceOp.MAX)
+        return ends.sum(0).where(ends.sum(0) > 0, 1.0)
 
     def _check_size(self, rows: int) -> None:
         if self.x.shape[:-2].numel() * rows * self.width > _MOST_ENTRIES:
@@ -115,13 +136,17 @@ class Data:
         return Observations(reduction.features, reduction.targets, level, remainder / 2, None)
 
     def _cached_reduction(self, noise: Tensor | None) -> _Reduction:
-        if self._reduction is not None:
-            known, reduction = self._reduction
-            if known is noise or (known is not None and noise is not None and torch.equal(known, noise.to(known))):
-                return reduction
-        with torch.no_grad():
-            self._reduction = None if noise is None else noise.clone(), self._reduce(noise)
-        return self._reduction[1]
+        if self._reduction is None or not self._is_reduced_with(noise):
+            with torch.no_grad():
+                self._reduction = self._reduce(noise)
+            self._noise = None if noise is None else (noise.detach().clone(), noise, noise._version)
+        return self._reduction
+
+    def _is_reduced_with(self, noise: Tensor | None) -> bool:
+        if noise is None or self._noise is None:
+            return noise is self._noise
+        values, source, version = self._noise
+        return (noise is source and noise._version == version) or torch.equal(values, noise.to(values))
 
     def _reduce(self, noise: Tensor | None) -> _Reduction:
         gram, moments, square = map(self._total, self._statistics(noise))

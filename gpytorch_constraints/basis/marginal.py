@@ -25,22 +25,25 @@ class PriorCovariance(LinearOperator):
         x: The points.
         tensors: The prior's, listed so that operations on the operator see them.
         source: The prior, the data if `x` are their inputs, and the mean at `x`.
+        is_noisy: Whether noise has been added.
     """
 
-    def __init__(self, noise: Tensor, x: Tensor, *tensors: Tensor, source: tuple[Prior, Data | None, Tensor]) -> None:
-        super().__init__(noise, x, *tensors, source=source)
+    def __init__(
+        self, noise: Tensor, x: Tensor, *tensors: Tensor, source: tuple[Prior, Data | None, Tensor], is_noisy: bool
+    ) -> None:
+        super().__init__(noise, x, *tensors, source=source, is_noisy=is_noisy)
+        self.is_noisy = is_noisy
         self.noise, self.x, self.source, self.prior = noise, x, source, source[0].with_tensors(tensors)
         batch_shape = np.broadcast_shapes(noise.shape[:-1], x.shape[:-2], *(factor.shape[:-3] for factor in tensors))
         self._shape = torch.Size([*batch_shape, x.shape[-2], x.shape[-2]])
 
-    def _with_noise(self, noise: Tensor) -> "PriorCovariance":
-        return PriorCovariance(noise, self.x, *self.prior.tensors(), source=self.source)
+    def _with_noise(self, noise: Tensor, is_noisy: bool) -> "PriorCovariance":
+        return PriorCovariance(noise, self.x, *self.prior.tensors(), source=self.source, is_noisy=is_noisy)
 
     def __add__(self, other: Any) -> LinearOperator:
         if not isinstance(other, DiagLinearOperator):
             return super().__add__(other)
-        noise = other.diag_values if isinstance(other, ConstantDiagLinearOperator) else other._diag
-        return self._with_noise(self.noise + noise)
+        return self._with_noise(self.noise + variances_of(other) if self.is_noisy else variances_of(other), True)
 
     @functools.cached_property
     def _root(self) -> Tensor:
@@ -62,7 +65,7 @@ class PriorCovariance(LinearOperator):
         return self
 
     def _expand_batch(self, batch_shape: torch.Size) -> "PriorCovariance":
-        return self._with_noise(self.noise.expand(*batch_shape, -1))
+        return self._with_noise(self.noise.expand(*batch_shape, -1), self.is_noisy)
 
     def _getitem(self, *indices: Any) -> LinearOperator:
         return self._plain()._getitem(*indices)
@@ -86,7 +89,7 @@ class SplinePrior(MultivariateNormal):
         covariance = self.lazy_covariance_matrix
         if not isinstance(value, Tensor) or value.shape[-2:] == (self.loc.shape[-1], 1):
             value = as_targets(value, "target", self.loc.shape[-1]).to(self.loc)
-        if not isinstance(covariance, PriorCovariance) or not covariance.noise.detach().flatten()[0] > 0:
+        if not isinstance(covariance, PriorCovariance) or not covariance.is_noisy:
             with exact_algebra():
                 return super().log_prob(value)
         prior, (_, data, mean) = covariance.prior, covariance.source
@@ -98,7 +101,7 @@ class SplinePrior(MultivariateNormal):
             first = torch.arange(data.width, device=value.device) < prior.groups[0].width // len(prior.groups[0].blocks)
             prior = prior._replace(mean=-data.offset.unsqueeze(-1) * first)
         value = prior.log_likelihood(data.observations(covariance.noise))
-        return value.to(covariance.dtype, copy=True)  # the stock MLL goes on to write to it
+        return value.to(self.loc.dtype, copy=True)  # the stock MLL goes on to write to it
 
     @property
     def event_shape(self) -> torch.Size:
@@ -106,6 +109,11 @@ class SplinePrior(MultivariateNormal):
         covariance = self.lazy_covariance_matrix
         data = covariance.source[1] if isinstance(covariance, PriorCovariance) else None
         return self._event_shape if data is None else torch.Size([data.num_rows])
+
+
+def variances_of(noise: DiagLinearOperator) -> Tensor:
+    """`... x 1` for one level, and otherwise `... x n`, uncopied."""
+    return noise.diag_values if isinstance(noise, ConstantDiagLinearOperator) else noise._diag
 
 
 def _is_same(given: Tensor, held: Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models import ExactGP
-from linear_operator.operators import ConstantDiagLinearOperator, RootLinearOperator
+from linear_operator.operators import RootLinearOperator
 from torch import Tensor, nn
 
 from .. import saving
@@ -26,7 +26,7 @@ from .conditioning import Conditioned
 from .data import Data
 from .features import check_domain, features, spline_values
 from .groups import joined
-from .marginal import PriorCovariance, SplinePrior
+from .marginal import PriorCovariance, SplinePrior, variances_of
 from .pooled import PooledKernel
 from .posterior import ConstrainedPosterior, centred_blocks
 from .prior import Prior
@@ -214,8 +214,8 @@ class BasisGP(ExactGP):
             mean = constant.to(dtype).unsqueeze(-1).expand(shape)
         else:
             mean = (spline_values(prior.groups, x, prior.mean) + data.offset.unsqueeze(-1)).to(dtype)
-        source = prior, data if x is data.x else None, mean
-        return SplinePrior(mean, PriorCovariance(mean.new_zeros(1), x, *prior.tensors(), source=source))
+        source, zero = (prior, data if x is data.x else None, mean), torch.zeros(1, dtype=dtype, device=x.device)
+        return SplinePrior(mean, PriorCovariance(zero, x, *prior.tensors(), source=source, is_noisy=False))
 
     def __call__(self, x: Any, *, observation_noise: Any = False) -> Any:
         """In training mode the prior, for a marginal likelihood. In eval mode a `ConstrainedPosterior`.
@@ -275,8 +275,9 @@ class BasisGP(ExactGP):
         return self._data
 
     def _in_float64(self) -> contextlib.AbstractContextManager[None]:
-        is_double = all(parameter.dtype == torch.float64 for parameter in self.parameters())
-        return contextlib.nullcontext() if is_double else scratch_state(self, training=self.training)
+        if all(parameter.dtype == torch.float64 for parameter in self.parameters()):
+            return contextlib.nullcontext()
+        return scratch_state(self, training=self.training, skip=self.likelihood.modules())  # its noise may be long
 
     def _prior(self) -> tuple[Prior, Tensor | None]:
         """The prior, and its mean if that is a constant. Call it in float64."""
@@ -288,6 +289,10 @@ class BasisGP(ExactGP):
         constant = functools.reduce(torch.add, (part.loc[..., 0].sum(0) for part in parts)) if is_flat else None
         return Prior.of(groups, parts, self._data.offset), constant
 
+    def _data_scales(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The inputs' ranges, and the targets' mean and variance, from which `fit_mll` takes its starts."""
+        return self._data.ranges(), self._data.offset, self._data.scale.square()
+
     def _units(self) -> Units:
         return Units(self.batch_shape, self._data.x.dtype, self._data.offset)
 
@@ -296,7 +301,7 @@ class BasisGP(ExactGP):
         data = self._data
         checks.check_noise(self.likelihood, data)
         covariance = self.likelihood._shaped_noise_covar(data.y.shape[-1:], data.x)
-        return covariance.diag_values if isinstance(covariance, ConstantDiagLinearOperator) else covariance.diagonal()
+        return variances_of(covariance)
 
     def _prediction_noise(self, observation_noise: Any, x: Tensor) -> Tensor | None:
         if not isinstance(observation_noise, bool | np.bool_):
@@ -305,7 +310,7 @@ class BasisGP(ExactGP):
         if not observation_noise:
             return None
         if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
-            return self._training_noise().double().mean(-1, keepdim=True)
+            return self._data.average(self._training_noise().detach()).unsqueeze(-1)
         return self.likelihood._shaped_noise_covar(x.shape[:-1], x).diagonal().double()
 
     def _problem(self) -> Problem:

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..basis.pooled import PooledKernel
 from ..numerics.sequences import derived_seed, fixed_normals, sobol_points
 
 # The lengthscale as a share of the inputs' range, and the noise as a share of the targets' variance.
@@ -99,8 +98,8 @@ class Coordinates:
     def _unit(self, owner: nn.Module, name: str, parameter: Tensor) -> Tensor | float:
         """The size of a large change in a parameter that has no bound."""
         sd = self.scales.target_variance.sqrt()
-        if isinstance(owner, PooledKernel):
-            return owner.raw_units()
+        if hasattr(owner, "raw_units"):  # a module of the package's own says so itself
+            return cast(Any, owner).raw_units()
         if name == "inducing_points":
             return _to_shape(self.scales.input_range, parameter.shape) / 10
         if name in ("raw_constant", "covar_factor") or (name == "bias" and hasattr(owner, "weights")):
@@ -145,8 +144,8 @@ class Coordinates:
                 active, spread = getattr(block.owner, "active_dims", None), self.scales.input_range
                 spread = spread if active is None or int(active.max()) >= spread.shape[-1] else spread[..., active]
                 part = block.of_value(length * math.sqrt(spread.shape[-1]) * _to_shape(spread, shape))
-            elif isinstance(block.owner, PooledKernel):
-                part = block.of_raw(block.owner.raw_start(length).double())
+            elif hasattr(block.owner, "raw_start"):
+                part = block.of_raw(cast(Any, block.owner).raw_start(length).double())
             elif block.name in by_member:
                 part = block.of_value(_per_member(by_member[block.name], shape))
             elif block.constraint is not None:

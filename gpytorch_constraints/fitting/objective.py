@@ -12,7 +12,6 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from ..basis.posterior import ConstrainedPosterior
 from ..chance.model import PENALTY_TERM
 from ..errors import NonFiniteError
 from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
@@ -44,7 +43,7 @@ class Objective:
             output = self.model(self._x)  # a variational model takes its initial state here
         self._event_ndim = len(output.event_shape)
         if train_y is None:
-            held_targets(self.model, output.event_shape)
+            held_targets(self.model, output.mean.shape[-self._event_ndim :])
         elif not isinstance(mll.likelihood, gpytorch.likelihoods.SoftmaxLikelihood):
             self._y = as_targets(self._y, "train_y", *output.event_shape)
         self.num_observations = output.event_shape.numel()
@@ -57,6 +56,8 @@ class Objective:
         self._is_regression = isinstance(mll.likelihood, gpytorch.likelihoods._GaussianLikelihoodBase)
         y = self._y.double() if self._is_regression else self._y.new_tensor([-1.0, 1.0], dtype=torch.float64)
         scales = DataScales.of(x.detach().double(), y, self._event_ndim if self._is_regression else 1)
+        if hasattr(self.model, "_data_scales"):  # a basis model knows them over all its shards
+            scales = DataScales(*self.model._data_scales())
         self.coordinates = Coordinates(mll, scales, loss.numel() if self._is_separable(loss) else 1)
 
     def _data(self, train_x: Any, train_y: Any) -> tuple[Tensor, Tensor]:
@@ -130,7 +131,7 @@ class Objective:
             model = self.model.eval()
             inputs = model.train_inputs[0] if isinstance(model, gpytorch.models.ExactGP) else self._x.double()
             prediction = model(inputs)
-            centre = prediction.mode if isinstance(prediction, ConstrainedPosterior) else prediction.mean
+            centre = prediction.mean if isinstance(prediction, torch.distributions.Distribution) else prediction.mode
             square = (centre - self._y).square().flatten(-self._event_ndim).mean(-1)
             square = square if outputs_in_batch(model) else square.unsqueeze(-1)
             units = outcome_units(model)
