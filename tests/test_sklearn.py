@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -40,10 +41,12 @@ def regressor():
 
 
 def test_a_table_as_people_bring_it(regressor):
-    X, y, truth = table(1000, seed=1)
-    lower, upper = regressor.predict_interval(X)
-    assert (regressor.predict(X) - truth)[X.age.between(*regressor.domain_[:, 0])].std() < 0.15
-    assert 0.9 < ((lower <= y) & (y <= upper)).mean() < 0.99
+    (X, y, truth), covered = table(1000, seed=9), []
+    for fit in (regressor, *(clone(regressor).fit(*table(100, seed)[:2]) for seed in (1, 2))):
+        assert (fit.predict(X) - truth)[X.age.between(*fit.domain_[:, 0])].std() < 0.15
+        lower, upper = fit.predict_interval(X)
+        covered.append(((lower <= y) & (y <= upper)).mean())
+    assert 0.9 < np.mean(covered) < 0.99
     assert np.array_equal(pickle.loads(pickle.dumps(regressor)).predict(X), regressor.predict(X))
 
 
