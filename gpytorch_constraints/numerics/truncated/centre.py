@@ -68,4 +68,6 @@ def analytic_centre(rows: Tensor, limits: Tensor, mean: Tensor) -> Centre:
         found |= inside & ((step == 1) & (target == 1)).squeeze(-1)
         if (found | stopped).all():
             break
+        # Short steps from outside mean that the forces must be far larger. Newton would take long to grow them.
+        force = torch.where((step < 0.2) & ~(inside | stopped).unsqueeze(-1), 100 * force, force)
     return Centre(point, slack, force, found)

@@ -39,11 +39,12 @@ def log_probability(rows: Tensor, limits: Tensor, *, seed: int = 0) -> Tensor:
     rows, limits = unit_rows(*with_idle_row(rows, limits), _NO_LIMIT)
     with torch.no_grad():
         centre = analytic_centre(rows, limits, torch.zeros_like(rows[:, 0]))
-        rounding = 1e-15 * (1 + centre.point.abs().amax(-1, keepdim=True))
+        rounding = torch.finfo(rows.dtype).eps * (1 + times(rows.abs(), centre.point.abs()))
         if impossible or not (centre.found.all() and (centre.slack > rounding).all()):
             raise ValueError(
                 "The constraints leave no volume, so their probability is 0: they hold an equality (such as a lower "
-                "bound equal to the upper, or both increasing and decreasing), or contradict each other."
+                "bound equal to the upper, or both increasing and decreasing), or contradict each other. Data that "
+                "miss them by millions of standard deviations look the same in float64; then allow more noise."
             )
     limits, mean = limits - times(rows, centre.point), -centre.point
     with torch.no_grad():
@@ -53,24 +54,32 @@ def log_probability(rows: Tensor, limits: Tensor, *, seed: int = 0) -> Tensor:
     return _LogProbability.apply(rows, limits, mean, *start)
 
 
+def _correlations(fit: Approximation) -> Tensor:
+    normals = fit.spread * fit.variance.rsqrt().unsqueeze(-2)
+    return normals.mT @ normals
+
+
 def _shares(fit: Approximation) -> Tensor:
     """One over each wall's multiplicity, from the correlations and distances of the slacks.
 
     EP matches two moments, so its error begins with the cube of a correlation. Another wall counts for less as the
-    angle between them grows, sooner if they are distant or face other walls, and for more if it is the nearer one.
-    The constants are fitted to Monte Carlo on bounded, monotone and convex Gaussian processes.
+    angle between them grows, sooner if they are distant, and for more if it is the nearer one. The three constants
+    are fitted to Monte Carlo on bounded, monotone and convex Gaussian processes.
     """
-    normals = fit.spread * fit.variance.rsqrt().unsqueeze(-2)
-    cosine = normals.mT @ normals
-    cube, sine = cosine**3, (1 + 1e-8 - cosine.square()).sqrt() - 1e-4
-    aligned = cube.relu()
-    distance = fit.distance.clamp(0.5, 6)
-    activity = (-distance.square() / 2).exp()
-    opposition = times(aligned - cube, activity)
-    opposed = opposition / (opposition + times(aligned, activity) + 1e-30)
-    decay = (0.615 * distance + 2.66 * opposed - 0.67).unsqueeze(-1) + 0.615 * distance.unsqueeze(-2)
-    nearness = (-5.65 * distance).exp()
-    return nearness / times(aligned * (-decay * sine).exp(), nearness).maximum(nearness / 2)
+    cosine, distance = _correlations(fit).relu(), fit.distance.clamp(1 / 2, 6)
+    sine = (1 + 1e-8 - cosine.square()).sqrt() - 1e-4  # rounded off, to have a slope at repeated walls
+    decay, nearness = 0.67 * distance - 0.42, (-5.74 * distance).exp()
+    overlap = cosine**3 * (sine * (-decay.unsqueeze(-1) - decay.unsqueeze(-2))).exp()
+    return nearness / times(overlap, nearness).maximum(nearness / 2)  # a row of zeros does not overlap itself
+
+
+def _facing_excess(fit: Approximation, precision: Tensor) -> Tensor:
+    """What EP adds to the log-probability for walls that face each other.
+
+    Across a thin slab each of the two sites holds half of the precision, and EP is too high by 0.085.
+    """
+    held = precision * fit.variance
+    return 2 * 0.085 * (held * times((-_correlations(fit)).relu() ** 3, held)).sum(-1)
 
 
 class _Problem(NamedTuple):
@@ -100,7 +109,8 @@ class _Problem(NamedTuple):
 
     def value(self, fit: Approximation, sites: Sites, shares: Tensor) -> Tensor:
         log_volume = -fit.root.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
-        return log_volume - (fit.point - self.mean).square().sum(-1) / 2 + (shares * log_masses(fit, sites)).sum(-1)
+        of_walls = (shares * log_masses(fit, sites)).sum(-1) - _facing_excess(fit, shares * sites.precision)
+        return log_volume - (fit.point - self.mean).square().sum(-1) / 2 + of_walls
 
 
 class _LogProbability(torch.autograd.Function):
