@@ -47,10 +47,13 @@ def prior_and_posterior(shape, kernel):
 @pytest.mark.parametrize("shape", ["increasing", "bounded", "grid"])
 def test_gaussian_processes_match_monte_carlo(shape, kernel):
     rows, limits = prior_and_posterior(shape, kernel)
-    draws = normal(300_000, rows.shape[-1]).split(20_000)
-    counts = sum((part @ rows.mT <= limits.unsqueeze(1)).all(-1).sum(-1) for part in draws)
+    counts = torch.zeros(2)
+    for rounds in range(1, 200):
+        counts += (normal(20_000, rows.shape[-1], seed=rounds) @ rows.mT <= limits.unsqueeze(1)).all(-1).sum(-1)
+        if counts.min() > 300:
+            break
     assert counts.min() > 300
-    error = log_probability(rows, limits) - (counts / 300_000).log()
+    error = log_probability(rows, limits) - (counts / (20_000 * rounds)).log()
     assert error.abs().max() < 0.2 and error.diff().abs() < 0.2
 
 
