@@ -101,6 +101,12 @@ class ConstrainedModel(Model):
             posterior = TruncatedPosterior(latent, variances)
         return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
 
+    def fantasize(self, *arguments: Any, **options: Any) -> Model:
+        raise UnsupportedError(
+            "A constrained model has no fantasies, since each would need its shapes imposed afresh. Use an acquisition "
+            "function that does not look ahead, such as qLogNoisyExpectedImprovement, with X_pending."
+        )
+
 
 class TruncatedPosterior(Posterior):
     """A `ConstrainedPosterior` as BoTorch sees it, with a last dimension for the one output.

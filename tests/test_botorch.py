@@ -105,7 +105,7 @@ def test_improvement_matches_rejection_sampling_where_the_gaussian_does_not():
     x = torch.tensor([[0.5], [0.62]], dtype=torch.float64)
     expected = (by_rejection(x).amax(-1) - 0.9).clamp_min(0).mean()
     found, free = (ACQUISITIONS["qLogEI"](wrapped(kind), sampler=sobol(4096))(x).exp() for kind in ("bounded", "free"))
-    assert found.item() == pytest.approx(expected, rel=0.08)
+    assert found.item() == pytest.approx(expected.item(), rel=0.08)
     assert free > 3 * expected
 
 
@@ -162,6 +162,11 @@ def test_sequential_candidates_differ():
 def test_gaussian_formulas_are_refused(name):
     with pytest.raises(UnsupportedError, match=f"{name} assumes a Gaussian.*qLogExpectedImprovement"):
         getattr(acq, name)(wrapped("bounded"), best_f=0.9)(points(2, 1))
+
+
+def test_looking_ahead_is_refused():
+    with pytest.raises(UnsupportedError, match="no fantasies"):
+        acq.qKnowledgeGradient(wrapped("bounded"), num_fantasies=2)(points(1, 3))
 
 
 def test_a_model_list_takes_objectives_and_refuses_a_gaussian_sum():

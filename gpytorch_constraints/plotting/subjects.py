@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import importlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..evaluation import exact_algebra, outcome_units, outputs_in_batch, seeded
 from ..inputs import as_integer, as_tensor
 from ..limits import limit_at
 from ..numerics.sequences import sobol_points
-from ..shapes import Limit, Shape, as_shapes, select
+from ..shapes import Limit, Shape, select
 
 
 class Subject(abc.ABC):
@@ -141,6 +142,11 @@ class GaussianSubject(Subject):
                 self.scope = _range(_plain(chance.points).flatten(0, -2))
                 self.domain = _range(torch.cat([self.domain, self.scope]))
 
+    @property
+    def active(self) -> list[int]:
+        """A BoTorch `MultiTaskGP` has a column that names the task, and nothing lies between its values."""
+        return [number for number in super().active if number != getattr(self._posterior.model, "_task_feature", None)]
+
     def _targets(self, model: Any) -> Tensor:
         """`... x n x outputs`, in the user's units."""
         y = model.train_targets
@@ -176,14 +182,13 @@ class RegressorSubject(Subject):
         self._regressor, self.blocks = regressor, regressor.model_.basis.blocks
         self.x, self.y, self.domain = map(_plain, (regressor.X_train_, regressor.y_train_, regressor.domain_))
         self.names = self._columns = list(getattr(regressor, "feature_names_in_", ()))
-        self.shapes = as_shapes(regressor.shape_constraints)
+        self.shapes = regressor.model_.shape_constraints  # it transforms no input that a region or limit refers to
 
     def _table(self, x: Tensor) -> Any:
         if not self._columns:
             return x.numpy()
-        import pandas  # an estimator that was fitted with names warns about a table without them
-
-        return pandas.DataFrame(x.numpy(), columns=self._columns)
+        # An estimator that was fitted with names warns about a table without them.
+        return importlib.import_module("pandas").DataFrame(x.numpy(), columns=self._columns)
 
     def centre(self, x: Tensor) -> Tensor:
         return _plain(self._regressor.predict(self._table(x)))
@@ -192,7 +197,8 @@ class RegressorSubject(Subject):
         return _plain(np.asarray(self._regressor.predict_interval(self._table(x), coverage, noise=False)))
 
     def draws(self, x: Tensor, count: int) -> Tensor:
-        return _plain(self._regressor.sample_y(self._table(x), count)).T
+        seed = int(torch.randint(2**31 - 1, (), device="cpu"))  # without one, it would draw from NumPy's generator
+        return _plain(self._regressor.sample_y(self._table(x), count, random_state=seed)).T
 
 
 @contextlib.contextmanager
@@ -219,7 +225,7 @@ def opened(
         else:
             raise ValueError(
                 f"model is a {type(model).__name__}; expected a BasisGP, a CorrectedGP, an exact or variational GP, "
-                "the result of maxmod, or a fitted ShapeConstrainedRegressor."
+                "the result of maxmod, or a fitted ShapeConstrainedRegressor. For a wrapper, pass the model in it."
             )
         if output >= subject.num_outputs:
             raise ValueError(f"output is {output}; expected one from 0 to {subject.num_outputs - 1}.")
