@@ -5,7 +5,8 @@ from the same points, meet the same noise, and choose by the same acquisition fu
 function is concave along each input, the same model without the shape, and BoTorch's `SingleTaskGP`. The regret is how
 far the peak of the posterior mean falls short of the true one.
 
-The default is a quick run, too short for a firm answer. Pass `--seeds 40` for that.
+The default is a quick run, too short for a firm answer. Pass `--seeds 40` for that. There the shape halved the regret
+of the `BasisGP` over the run, which brought it level with `SingleTaskGP` and no further.
 """
 
 import argparse
@@ -96,6 +97,7 @@ for name in others:
     for when, gaps in ("over the run", logs[shaped] - logs[name]), ("at the end", (logs[shaped] - logs[name])[:, -1:]):
         low, high = np.exp(stats.ttest_1samp(gaps.mean(1), 0).confidence_interval())
         verdict = "the shape helps" if high < 1 else "the shape hurts" if low > 1 else "no clear difference"
+        verdict = verdict if seeds >= 20 else "too few problems to say"
         print(f"Ratio to {name}, {when}: {np.exp(gaps.mean()):.2f} (95%: {low:.2f} to {high:.2f}); {verdict}")
 ax.set(xlabel="evaluations", ylabel="regret", title=f"Geometric mean over {seeds} problems, with one standard error")
 ax.legend()
