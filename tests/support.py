@@ -67,6 +67,14 @@ def make_gp(x, y, chance=None, *, kernel="rbf", mean=None, likelihood=None, batc
     return model
 
 
+def paper_gp(dtype=F64):
+    """The fit of the paper's function by marginal likelihood, with a known noise of standard deviation 0.01."""
+    x = PAPER_X.to(dtype)
+    likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.full_like(x, 1e-4))
+    mean = gpytorch.means.ZeroMean()
+    return make_gp(x, paper_function(x), likelihood=likelihood, mean=mean, lengthscale=0.111, outputscale=0.448**2)
+
+
 class VariationalGP(Prior, gpytorch.models.ApproximateGP):
     def __init__(self, inducing, kernel="rbf"):
         distribution = gpytorch.variational.CholeskyVariationalDistribution(len(inducing))
@@ -137,6 +145,12 @@ def share_of_draws(mean, covariance, holds, count=200_000, seed=1):
 
 def true_probability(model, x, holds, count=200_000):
     return share_of_draws(*ordinary_posterior(model, x), holds, count)
+
+
+def drawn_probability(model, x, holds, count=100_000):
+    """The share of plain draws from `model(x)` that hold."""
+    posterior = model(x)
+    return share_of_draws(posterior.loc.double(), posterior.covariance_matrix.double(), holds, count)
 
 
 def rising(draws):

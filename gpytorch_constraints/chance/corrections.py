@@ -34,8 +34,8 @@ def correct_mean(model: Any, chance_constraint: ChanceConstraint) -> CorrectedGP
 def correct_posterior(model: Any, chance_constraint: ChanceConstraint) -> CorrectedGP:
     """The Gaussian process nearest to the model's posterior, in KL divergence, that meets the constraint.
 
-    It moves the mean and narrows the band where the shapes are at risk, and changes little elsewhere. A model that
-    already meets the level comes back with the same posterior.
+    It moves the mean and narrows the band where the shapes are at risk, and changes little elsewhere. It never
+    widens the band. A model that already meets the level comes back with the same posterior.
 
     Args:
         model: A fitted model of any kind that `ChanceConstraint` takes, in either mode. It is left untouched. Each
@@ -71,7 +71,7 @@ def _correct(model: Any, chance_constraint: ChanceConstraint, *, shrink: bool) -
         where = f" (batch members {failed.nonzero().squeeze(-1).tolist()})" if failed.ndim else ""
         remedy = (
             "Check that the shapes agree with each other, and that the model has the freedom to take them; or lower "
-            "the level, loosen the limits or shrink the domain."
+            "the level, loosen the limits or shrink the domain. For a rough kernel, pass points in place of a domain."
             if shrink
             else "The band is too wide for the limits, or they contradict each other. Use correct_posterior, which "
             "narrows the band too, or lower the level."

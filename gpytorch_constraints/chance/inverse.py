@@ -73,7 +73,7 @@ class LinearInverseGP(DataHoldingGP):
         noise = getattr(likelihood.noise_covar, "noise", None)
         if noise is not None and noise.ndim and noise.shape[-1] not in (1, train_y.shape[-1]):
             raise ValueError(
-                f"The likelihood has {noise.shape[-1]} noise variances, but there are {train_y.shape[-1]} observations. "
+                f"The likelihood has {noise.shape[-1]} noise variances for {train_y.shape[-1]} observations. "
                 "Give one per observation."
             )
         super().__init__(grid, train_y, likelihood)
@@ -97,7 +97,7 @@ class LinearInverseGP(DataHoldingGP):
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
     def __call__(self, x: Any = None) -> MultivariateNormal:
-        """In training mode the prior of the noiseless data; in eval mode the posterior of `f`, by default on the grid."""
+        """In training mode the prior of the noiseless data; in eval mode the posterior of `f` at x or on the grid."""
         x = self.grid if x is None else as_points(x, "x", self.grid.shape[-1])
         if self.training:
             if not torch.equal(x.to(self.grid), self.grid):
@@ -118,7 +118,7 @@ class LinearInverseGP(DataHoldingGP):
         return self._observation_map(values.unsqueeze(-1)).squeeze(-1)
 
     def _clear_cache(self) -> None:
-        self._prediction = _Prediction()
+        self._prediction: _Prediction = _Prediction()
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
         """Replace the grid or the data. They must still fit the operator."""

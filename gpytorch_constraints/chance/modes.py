@@ -123,7 +123,7 @@ def _unit(points: Tensor, nodes: Tensor) -> Tensor:
 
 
 def _chebyshev(points: Tensor, nodes: Tensor, terms: int) -> Tensor:
-    """`... x n x terms`, by doubling: `T[m + j] = 2 T[m] T[j] - T[m - j]`. The cosine form has no gradient at the ends."""
+    """`... x n x terms`, by doubling: `T[m + j] = 2 T[m] T[j] - T[m - j]`. Cosines have no gradient at the ends."""
     unit = _unit(points, nodes)
     table = torch.cat([torch.ones_like(unit), unit.where(unit.abs() <= _EDGE, 0.0)], -1)
     while table.shape[-1] < terms:

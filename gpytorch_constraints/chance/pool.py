@@ -27,7 +27,7 @@ class Walls(NamedTuple):
     """Some of each member's walls, padded to one width, and turned so that each is an upper limit.
 
     Attributes:
-        index: Their numbers.
+        number: Their numbers.
         present: Which are not padding.
         gram: The part of their covariance that a correction can change.
         cross: That of all rows with them.
@@ -35,7 +35,7 @@ class Walls(NamedTuple):
             is the wall itself.
     """
 
-    index: Tensor
+    number: Tensor
     present: Tensor
     row: Tensor
     sign: Tensor

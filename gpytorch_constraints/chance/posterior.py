@@ -184,7 +184,7 @@ class Posterior:
         return covariance
 
     def _joint(self, sites: Tensor) -> tuple[Tensor, Tensor, LinearOperator, int]:
-        """The sites as the model sees them; the mean and covariance before conditioning; where the sites start in those."""
+        """The sites as the model sees them; the mean and covariance before conditioning; where they start there."""
         if hasattr(self.model, "input_transform"):
             sites = self.model.input_transform(sites)
         if self._outputs_in_batch:

@@ -10,7 +10,7 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..evaluation import exact_algebra, scratch_state, seeded
+from ..evaluation import exact_algebra, outputs_in_batch, scratch_state, seeded
 from ..inputs import as_points, broadcast_shape
 from ..numerics.normal import DeferredCovariance, ExactMultitaskNormal, ExactNormal
 from .functionals import values
@@ -36,11 +36,19 @@ def constants() -> Iterator[None]:
         yield
 
 
+def _copy(model: Any) -> Any:
+    """A deep copy that passes over the modules' own `__deepcopy__`: SGPR's would share its likelihood."""
+    memo = {id(module): object.__new__(type(module)) for module in model.modules()}
+    with _CopyWithoutGraph():
+        for module in model.modules():
+            memo[id(module)].__setstate__(copy.deepcopy(module.__getstate__(), memo))
+    return memo[id(model)]
+
+
 def frozen_copy(model: Any) -> Any:
     """A copy in eval mode whose parameters take no gradient."""
     with constants():
-        with _CopyWithoutGraph():
-            duplicate = copy.deepcopy(model)
+        duplicate = _copy(model)
         duplicate.zero_grad()
         return duplicate.requires_grad_(False).eval()
 
@@ -52,8 +60,8 @@ def frozen_posterior(model: Any) -> Posterior:
     with constants():
         description = describe(model)
         description = description._replace(anchors=description.anchors.clone())
-        with scratch_state(model, training=False), _CopyWithoutGraph():
-            private = copy.deepcopy(model)
+        with scratch_state(model, training=False):
+            private = _copy(model)
         with exact_algebra(), seeded(0, description.anchors.device):
             return Posterior(private, description)
 
@@ -67,7 +75,7 @@ def predict(posterior: Posterior, x: Any) -> MultivariateNormal:
 
     def moments(points: Tensor) -> tuple[Tensor, Tensor]:
         with exact_algebra():
-            mean, covariance, _, _ = posterior.moments(values(points, outputs))
+            mean, covariance = _moments(posterior, points)
         return mean, (covariance + covariance.mT) / 2
 
     def whole_covariance() -> Tensor:
@@ -90,3 +98,17 @@ def predict(posterior: Posterior, x: Any) -> MultivariateNormal:
     if posterior.event_ndim == 1:
         return ExactNormal(mean, deferred)
     return ExactMultitaskNormal(mean.unflatten(-1, (-1, outputs)), deferred)
+
+
+def _moments(posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
+    leading, outputs = x.shape[: x.ndim - 2 - len(posterior.batch_shape)], posterior.num_outputs
+    if not leading or posterior.event_ndim == 1 or outputs_in_batch(posterior.model):
+        return posterior.moments(values(x, outputs))[:2]
+    # A multitask model may keep its tasks in a batch dimension, so the batches of x go in as more points.
+    means, blocks, size = [], [], x.shape[-2] * outputs
+    for part in x.flatten(0, len(leading) - 1).split(max(1, _ROWS_AT_ONCE // 2 // size)):
+        mean, covariance, _, _ = posterior.moments(values(part.movedim(0, -3).flatten(-3, -2), outputs))
+        means.append(mean.unflatten(-1, (-1, size)).movedim(-2, 0))
+        covariance = covariance.unflatten(-1, (-1, size)).unflatten(-3, (-1, size))
+        blocks.append(covariance.diagonal(dim1=-4, dim2=-2).movedim(-1, 0))
+    return torch.cat(means).unflatten(0, leading), torch.cat(blocks).unflatten(0, leading)

@@ -1,4 +1,4 @@
-"""Find a correction. On a domain, add rows to its pool until fresh points show nothing that the pool misses."""
+"""Find a correction. On a domain, add rows to its pool until fresh points show little that the pool misses."""
 
 import math
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..numerics.sequences import derived_seed
 from . import design, search
-from .calibration import Calibration, Outcome
+from .calibration import Calibration, Dials, final_error
 from .change import Change, ChangedPosterior
 from .margins import Margins, separate_margins
 from .modes import ModalPosterior, Modes, find_modes
@@ -18,15 +18,14 @@ from .requirement import Requirement, Rows, union
 from .smoothness import choose_steps
 from .specification import Specification
 
-_ROUNDS, _STEP_ROUNDS = 16, 6
-_MANY_ROWS, _MOST_ROWS = 768, 2048
-_MOST_ENTRIES = 2**26
-
-DEBUG = False
+_ROUNDS = 12  # in which rows may be added
+_MANY_ROWS, _MOST_ENTRIES = 768, 2**26
+# A domain's pool may have twice as many rows as walls, so that it shows what happens between them.
+_WALLS_ON_A_LINE, _WALLS_IN_A_BOX, _WALLS_AT_POINTS = 768, 2048, 4096
 
 
 class Correction(NamedTuple):
-    """A change to a posterior, written in `modes` if there are any; the probability under it; and its points' spacing."""
+    """A change to a posterior, written in `modes` if there are any; the probability under it; its points' spacing."""
 
     change: Change
     modes: Modes | None
@@ -51,102 +50,120 @@ def find_correction(posterior: Posterior, specification: Specification, *, shrin
             posterior = ModalPosterior(posterior, modes)
             steps = choose_steps(posterior, requirement, rows)
 
-    exponent = steps.new_ones(batch_shape.numel())
-    calibration = Calibration(specification, shrink=shrink, on_domain=requirement.is_continuous, like=exponent)
+    pool, ones = Pool(posterior, requirement, rows, steps, batch_shape), steps.new_ones(batch_shape.numel())
+    found = Calibration(
+        pool, pool.original, specification, Dials.initial(specification.level, ones), shrink, _most_walls(requirement)
+    )
+    resolution = None
     if requirement.is_continuous:
-        outcome, resolution = _refine(posterior, requirement, specification, calibration, rows, steps)
+        refinement = _Refinement(posterior, requirement, specification, shrink, found, rows, steps)
+        found, resolution = refinement.run()
     else:
-        pool = Pool(posterior, requirement, rows, steps, batch_shape)
-        outcome, resolution = calibration.solve(pool, pool.original, exponent, final=True), None
-    change, _, probability, is_changed, _ = outcome
-    failed = calibration.is_out_of_reach(probability)
-    failed = failed if failed.any() else is_changed & (probability < specification.level - calibration.error)
-    modes = modes if is_changed.any() else None
-    return Correction(change, modes, probability.view(batch_shape), resolution), failed.view(batch_shape)
+        found.run(ones, margin=0.0, final=True)
+
+    failed = found.is_out_of_reach
+    if not failed.any():
+        failed = found.members & (found.probability < specification.level - 3 * final_error(specification.level))
+    change, modes = found.pool.change(found.walls, found.solution), modes if found.members.any() else None
+    return Correction(change, modes, found.probability.view(batch_shape), resolution), failed.view(batch_shape)
 
 
-def _refine(
-    posterior: Posterior,
-    requirement: Requirement,
-    specification: Specification,
-    calibration: Calibration,
-    rows: Rows,
-    steps: Tensor,
-) -> tuple[Outcome, Tensor]:
-    """Add the places where the mean or the spread escapes the rows, and then those at which draws do."""
-    level, joint, batch_shape = specification.level, specification.joint, posterior.batch_shape
-    # The exponent may account for about 0.005 of probability before more rows are better than trusting it.
-    missed_share = min(0.1, 0.005 / (-level * math.log(level)))
-    draws = 8192 if level > 0.85 else 16384
-    most_rows = min(_MOST_ROWS, math.isqrt(_MOST_ENTRIES // batch_shape.numel()))
-    pool = Pool(posterior, requirement, rows, steps, batch_shape)
-    guess, exponent, final = pool.original, steps.new_ones(batch_shape.numel()), not joint
-    fresh = rows
-    for number in range(_ROUNDS):
-        outcome = calibration.solve(pool, guess, exponent, final=final)
-        if DEBUG:
-            print(
-                number,
-                len(rows.family),
-                final,
-                "kl",
-                outcome.change.kl_divergence,
-                calibration._walls.index.shape,
-                calibration._solves,
-                outcome.probability,
-                exponent,
-                steps,
-                "round",
-                outcome.snapshot.margins.rounding.max(),
-                __import__("time").time() % 100,
-            )
-        is_settled = joint and final and _moved(guess.margins, outcome.snapshot.margins) < 0.6
-        if is_settled or number == _ROUNDS - 1 or calibration.is_out_of_reach(outcome.probability).any():
-            break
-        changed, current = ChangedPosterior(posterior, outcome.change), pool.unflattened(outcome.snapshot)
-        seed, kept = derived_seed(specification.seed, 10, number), _worth_keeping(rows, outcome)
+class _Refinement:
+    """Adds the places where the mean or the spread escapes the rows, and then those at which draws do."""
+
+    def __init__(
+        self,
+        posterior: Posterior,
+        requirement: Requirement,
+        specification: Specification,
+        shrink: bool,
+        calibration: Calibration,
+        rows: Rows,
+        steps: Tensor,
+    ) -> None:
+        self._posterior, self._requirement, self._specification = posterior, requirement, specification
+        self._shrink, self._calibration, self._rows, self._steps = shrink, calibration, rows, steps
+        self._fresh, self._exponent = rows, torch.ones_like(calibration.probability)
+
+    def run(self) -> tuple[Calibration, Tensor]:
+        """The search on the last pool, and the spacing of the finest points examined."""
+        joint = self._specification.joint
+        margin = (0.7 if joint else 0.3) * final_error(self._specification.level)  # for what lies between the points
+        final, finals = not joint, 0
+        for number in range(_ROUNDS + 3):
+            before = self._calibration.current.margins
+            self._calibration.run(self._exponent, margin=margin, final=final)
+            finals += final and joint
+            # The exponent was found before this run, and holds as long as the run has changed little.
+            is_settled = final and joint and (finals > 1 or _moved(before, self._calibration.current.margins) < 0.25)
+            if is_settled or self._calibration.is_out_of_reach.any():
+                break
+            has_grown = self._survey(number, may_grow=number < _ROUNDS)
+            if not has_grown and not joint:
+                break
+            final, finals = not joint or not has_grown, 0 if has_grown else finals
+        return self._calibration, design.resolution(self._requirement, self._fresh)
+
+    def _survey(self, number: int, *, may_grow: bool) -> bool:
+        """Look at fresh rows. Add some to the pool and return true, or else let the exponent account for them."""
+        posterior, requirement, calibration, rows = self._posterior, self._requirement, self._calibration, self._rows
+        level, joint, pool = self._specification.level, self._specification.joint, calibration.pool
+        changed = ChangedPosterior(posterior, pool.change(calibration.walls, calibration.solution))
+        current, seed = pool.unflattened(calibration.current), derived_seed(self._specification.seed, 10, number)
         times = 1 + len(rows.family) // 1024 * (posterior.num_inputs == 1)
-        fresh = design.fine_rows(requirement, posterior.anchors, rows, current.margins, seed, times)
-        candidates = requirement.functionals(fresh, steps, linear=False)
-        margins = separate_margins(changed, candidates, *requirement.limits(fresh, batch_shape, linear=False))
+        self._fresh = fresh = design.fine_rows(requirement, posterior.anchors, rows, current.margins, seed, times)
+        candidates = requirement.functionals(fresh, self._steps, linear=False)
+        margins = separate_margins(changed, candidates, *requirement.limits(fresh, pool.batch_shape, linear=False))
 
-        # The last rounds add nothing, so that the exponent accounts for whatever the rows still miss.
-        room = min(max(48, len(rows.family)), most_rows - len(kept.family))
-        room = room if room > len(kept.family) // 8 and number < _ROUNDS - 2 - joint else 0
+        kept, most = (
+            self._worth_keeping(),
+            min(2 * _most_walls(requirement), math.isqrt(_MOST_ENTRIES // len(self._exponent))),
+        )
+        room = min(max(48, len(rows.family)), most - len(kept.family))
+        room = room if may_grow and room > len(kept.family) // 8 else 0
         additions = _dips(current.margins, margins, 0.3 if joint else 3e-3, room, seed)
         if joint and not len(additions):
-            # The more rows there are, the more another round costs.
-            effort = search.Effort(room, 1, draws, missed_share * max(1, len(rows.family) / 320))
+            # The exponent may account for 0.005 of probability; or more, when many rows make another round costly.
+            share = min(0.1, 0.005 / (-level * math.log(level))) * max(1, len(rows.family) / 320)
+            effort = search.Effort(room, 1, 8192 if level > 0.85 else 16384, share)
             known = search.Known(pool.rows, current, current.basis(high_rank=0))
-            exponent, additions = search.find_misses(changed, known, candidates, margins, effort, seed)
-            exponent, additions = exponent.flatten(), additions[:room]
-        elif not len(additions):
-            break
-        final, guess, last_steps = not joint or not len(additions), outcome.snapshot, steps
+            exponent, catchers = search.find_misses(changed, known, candidates, margins, effort, seed)
+            self._exponent, additions = exponent.flatten(), catchers[:room]
         if len(additions):
-            rows, exponent = union(kept, fresh.take(additions)), torch.ones_like(exponent)
-        if number < _STEP_ROUNDS:  # a narrower band shows finer detail
-            steps = choose_steps(changed, requirement, rows)
-        if len(additions) or not steps.equal(last_steps):
-            pool = Pool(posterior, requirement, rows, steps, batch_shape)
-            guess = pool.under(changed)
-    return outcome, design.resolution(requirement, fresh)
+            self._rows, self._exponent = union(kept, fresh.take(additions)), torch.ones_like(self._exponent)
+        elif number > 0:
+            return False
+        steps, self._steps = self._steps, choose_steps(changed, requirement, self._rows)  # a narrow band shows more
+        if len(additions) or not steps.equal(self._steps):
+            pool = Pool(posterior, requirement, self._rows, self._steps, pool.batch_shape)
+            dials = calibration.dials
+            self._calibration = Calibration(
+                pool, pool.under(changed), self._specification, dials, self._shrink, _most_walls(requirement)
+            )
+        return len(additions) > 0
+
+    def _worth_keeping(self) -> Rows:
+        """Once the rows are many, only those in use or anywhere near a limit."""
+        rows, calibration, count = self._rows, self._calibration, len(self._rows.family)
+        if count <= _MANY_ROWS:
+            return rows
+        distance = calibration.current.margins.distance[:, :count]
+        is_near = (distance < distance.amin(-1, keepdim=True).clamp_min(2) + 3).any(0)
+        is_used = calibration.chosen.view(-1, len(calibration.pool.rows)).any(0)[:count]
+        is_first = rows.family.diff(prepend=rows.family[:1] - 1) > 0  # no family may lose all its rows
+        return rows.take((is_near | is_used | is_first).nonzero().squeeze(-1))
 
 
-def _worth_keeping(rows: Rows, outcome: Outcome) -> Rows:
-    """Once the rows are many, only those in use or anywhere near a limit."""
-    if len(rows.family) <= _MANY_ROWS:
-        return rows
-    distance = outcome.snapshot.margins.distance[:, : len(rows.family)]
-    is_near = (distance < distance.amin(-1, keepdim=True).clamp_min(2) + 3).any(0)
-    is_first = rows.family.diff(prepend=rows.family[:1] - 1) > 0  # no family may lose all its rows
-    return rows.take((is_near | is_first | outcome.is_used[: len(is_near)]).nonzero().squeeze(-1))
+def _most_walls(requirement: Requirement) -> int:
+    if not requirement.is_continuous:
+        return _WALLS_AT_POINTS
+    return _WALLS_ON_A_LINE if requirement.layout.num_inputs == 1 else _WALLS_IN_A_BOX
 
 
 def _moved(before: Margins, after: Margins) -> float:
-    """The largest change in the distance of a row at risk."""
-    reach = after.distance.amin(-1, keepdim=True) + 1.5
-    return float((before.distance.minimum(reach) - after.distance.minimum(reach)).abs().max())
+    """The typical change in the distance of a row at risk, for the member that has moved most."""
+    weight = torch.special.log_ndtr(-after.distance.clamp_max(30)).softmax(-1)
+    return float((weight * (before.distance - after.distance).square().clamp_max(4)).sum(-1).max().sqrt())
 
 
 def _dips(current: Margins, fresh: Margins, tolerance: float, most: int, seed: int) -> Tensor:
@@ -157,4 +174,4 @@ def _dips(current: Margins, fresh: Margins, tolerance: float, most: int, seed: i
         return deepest[:0]
     weight, generator = (3 * depth.clamp(-5, 1)).exp().cpu(), torch.Generator().manual_seed(seed)
     sample = torch.multinomial(weight, min(most, int((depth > -2 * tolerance).sum())), generator=generator)
-    return torch.cat([sample.to(deepest.device), deepest])
+    return torch.cat([sample.to(deepest.device), deepest[:most]])

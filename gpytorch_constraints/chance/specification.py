@@ -47,6 +47,6 @@ class Specification:
         for shape in self.shapes:
             places.append(shape.points if isinstance(shape, LinearInequality) else None)
             places.append(None if shape.region is None else as_box(shape.region, "region", allow_infinite=True))
-        like = next((place for place in places if place is not None), torch.empty(1))
+        like = next((place for place in places if place is not None), torch.empty(1, device="cpu"))
         outputs = [torch.tensor(shape.output or 0, device="cpu").max() for shape in self.shapes]
         return Layout(like.shape[-1], int(max(outputs)) + 1, like.dtype, like.device)

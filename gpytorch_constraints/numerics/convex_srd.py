@@ -62,7 +62,7 @@ def srd_convex_probability(
     if (grazed := lines.centre.abs() < GRAZING_DISTANCE * spread).any():
         with torch.no_grad():
             sides = [lines.integrate(count or 2**15, s * GRAZING_SHIFT * spread * grazed)[:2] for s in (1, -1)]
-        change = (sum(lines.first_order_change(*side) for side in sides) / 2).where(grazed, change)
+        change = torch.stack([lines.first_order_change(*side) for side in sides]).mean(0).where(grazed, change)
     return (value + change).to(dtype)
 
 

@@ -37,7 +37,7 @@ def first_positive(
 ) -> Tensor:
     """Where the function turns positive on the way from `inner` to `outer`, just on the positive side.
 
-    Each step is an inverse parabola through the last three values if that is monotone, and otherwise halves the bracket.
+    Each step is an inverse parabola through the last three values if that is monotone, or else halves the bracket.
     Lines on which the sign does not change return `outer`.
     """
     is_open = (inner_value <= 0) & (outer_value > 0)

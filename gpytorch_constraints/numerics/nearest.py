@@ -1,15 +1,17 @@
-"""The Gaussian nearest to a given one in KL, among those that keep a budget for the risk of crossing some walls.
+"""The Gaussian nearest to a given one in KL, among those that keep clear of some walls.
 
 The walls are `x_i <= limit_i`, for `x` of zero mean and unit variances. `gram` is the part of its covariance that can
-be changed. With `d_i` the distance to wall `i` in the new standard deviations `s_i`, the problem is
+be changed. With `d_i` the distance to wall `i` in the new standard deviations `s_i`, the demand is either
 
-    minimise KL   subject to   sum_i weight_i * risk(d_i) <= budget,   risk = -log Phi.
+    sum_i weight_i * risk(d_i) <= budget,  with  risk = -log Phi;     or     d_i >= least  for each wall.
 
-At the optimum the mean is `-gram @ push`, and the precision has gained `diag(precision)`, where
+With `force_i` the Lagrangian's slope in `-d_i`, the optimum has the mean `-gram @ push`, and its precision has gained
+`diag(precision)`, where
 
-    push_i = multiplier * weight_i * -risk'(d_i) / s_i,     precision_i = push_i * d_i / s_i.
+    push_i = force_i / s_i,     precision_i = push_i * d_i / s_i.
 
 So there is one unknown per wall, whatever the rank. Newton's method solves for it with one symmetric system a step.
+The precision is kept positive, so the variance never grows.
 """
 
 import math
@@ -21,37 +23,30 @@ from torch.special import log_ndtr
 
 from .columns import padded_cholesky
 
-MOST_PUSH = 1e7  # in standard deviations; a problem that needs more is out of reach in float64
-PIVOT = 2.0  # the distance about which a risk is sharpened
-
-_ITERATIONS = 60
-_REACH = 3.0  # walls this much safer than the nearest keep a trace of push, from which they can come back quickly
-_LEAST_PRECISION = 1e-8
+_MOST_FORCE = 1e7  # a problem that needs more is out of reach in float64
+_ITERATIONS = 80
+_REACH = 3.0  # walls this much safer than the nearest keep a trace of force, from which they can come back quickly
+_MANY_WALLS, _STIFF = 512, 2e3
 
 
 class Problem(NamedTuple):
-    """Tensors have one leading dimension of members. A wall of weight zero is padding, with zeros in `gram`.
-
-    The risk at distance `d` is that of `PIVOT + sharpness * (d - centre)`. A high sharpness makes it a hard limit.
-    """
+    """Tensors have one leading dimension of members. A wall of weight zero is padding, with zeros in `gram`."""
 
     gram: Tensor
     limit: Tensor
     weight: Tensor
+    rounding: Tensor  # the share of each variance that may be rounding, which limits how far it can be narrowed
     allowance: Tensor  # variance added to every wall's own
-    budget: Tensor
-    centre: Tensor
-    sharpness: float
     shrink: bool  # whether the covariance may change
 
 
 class Solution(NamedTuple):
     push: Tensor
     precision: Tensor
-    multiplier: Tensor
+    total_force: Tensor
 
     def is_out_of_reach(self) -> Tensor:
-        return self.multiplier >= MOST_PUSH
+        return self.total_force >= _MOST_FORCE
 
 
 def risk(distance: Tensor) -> Tensor:
@@ -64,66 +59,109 @@ def shrinkage_factor(gram: Tensor, precision: Tensor) -> Tensor:
     return padded_cholesky((gram * root.unsqueeze(-1)).mul_(root.unsqueeze(-2)), torch.ones_like(root))[0]
 
 
-def nearest_gaussian(problem: Problem, distance: Tensor, sd: Tensor, multiplier: Tensor, tolerance: float) -> Solution:
-    """Solve from a guess at the walls' distances and standard deviations, and at the multiplier.
-
-    The multiplier is scaled to be the total of `push * sd`, so that it keeps its meaning when the walls change.
-    """
-    gram, limit, weight, allowance, budget, centre, sharpness, shrink = problem
-    present, centre, budget = weight > 0, centre.unsqueeze(-1), budget.unsqueeze(-1)
-    rigid = (1 - gram.diagonal(dim1=-2, dim2=-1)).clamp_min(1e-14) + allowance.unsqueeze(-1)
+def within_budget(
+    problem: Problem, budget: Tensor, distance: Tensor, sd: Tensor, total_force: Tensor, tolerance: float
+) -> Solution:
+    """Spend the budget of risk, from a guess at the walls' distances and standard deviations and at the total force."""
+    newton, weight, budget = _Newton(problem, sd), problem.weight, budget.unsqueeze(-1)
     # No wall starts riskier than the whole budget allows.
-    nearest = -torch.special.ndtri(-torch.expm1(-budget).clamp_min(-1 + 1e-12))
-    score = (PIVOT + sharpness * (distance - centre)).maximum(nearest).where(present, 1e3)
-    scale = multiplier.unsqueeze(-1) / (weight * _link(score)[1]).sum(-1, keepdim=True)
-    precision, overlap = torch.zeros_like(limit), None
-
+    distance = distance.maximum(-torch.special.ndtri(-torch.expm1(-budget).clamp_min(1e-12 - 1))).where(weight > 0, 1e3)
+    multiplier = total_force.unsqueeze(-1) / (weight * _hazard(distance)[1]).sum(-1, keepdim=True)
     for _ in range(_ITERATIONS):
-        near, hazard = _link(score)
-        force, stiffness = (scale * weight * hazard).clamp_min(1e-200), near + hazard
-        leverage = (centre + (near - PIVOT) / sharpness).clamp_min(0) * shrink
-        previous = sd
-        if shrink:
-            precision = (force * leverage / sd.square()).clamp_min(_LEAST_PRECISION)
-            overlap = _covariance(gram, precision)
-            sd = (overlap.diagonal(dim1=-2, dim2=-1).clamp_min(0) + rigid).sqrt()
-            overlap.square_()
+        near, hazard = _hazard(distance)
+        force, stiffness = (multiplier * weight * hazard).clamp_min(1e-200), near + hazard
+        pushes, steps = newton.linearise(force, distance, stiffness, near)
 
-        # Each wall's push is linearised in its score, each score in the pushes, and both in the multiplier.
-        give = sd / (stiffness * sharpness)
-        target = (centre + (score - PIVOT) / sharpness) * sd - limit + give
-        system, rate = gram, leverage / sd
-        if overlap is not None:
-            target = target + rate * (overlap @ precision.unsqueeze(-1)).squeeze(-1) / 2
-            system = overlap.mul_(rate.unsqueeze(-1)).mul_(rate.unsqueeze(-2) / 2).add_(gram)
-        softness = give * sd / force
-        factor = padded_cholesky(system, softness)[0]
-        base, response = torch.cholesky_solve(torch.stack([target, give], -1) * present.unsqueeze(-1), factor).unbind(
-            -1
-        )
-        step, step_response = (1 - base * sd / force) / stiffness, (1 - response * sd / force) / stiffness
-
-        spent, slope = (weight * risk(score)).sum(-1, keepdim=True).clamp_min(1e-300), weight * hazard * (score == near)
-        wanted = spent * (spent / budget).log() - (slope * step).sum(-1, keepdim=True)
+        # The multiplier grows by as much as makes the step meet the budget.
+        spent = (weight * risk(distance)).sum(-1, keepdim=True).clamp_min(1e-300)
+        relief, response = ((weight * hazard * (distance == near)).unsqueeze(-1) * steps).sum(-2).split(1, -1)
+        growth = ((spent * (spent / budget).log() - relief) / response.clamp_min(1e-300)).clamp(-0.7, 4)
         total = force.sum(-1, keepdim=True)
-        growth = wanted / (slope * step_response).sum(-1, keepdim=True).clamp_min(1e-300)
-        growth = growth.clamp(-0.7, 4).clamp(1e-9 / total - 1, 1.01 * MOST_PUSH / total - 1)
-        push, step = base + growth * response, (step + growth * step_response) * present
+        growth = growth.clamp(1e-9 / total - 1, 1.01 * _MOST_FORCE / total - 1)
+        push, step = pushes[..., 0] + growth * pushes[..., 1], steps[..., 0] + growth * steps[..., 1]
 
-        # A wall that comes closer is trusted for its push and one that recedes for its distance, as the link is convex.
-        fall = (near - score - step).clamp_min(0)
-        moved = torch.where(fall > 0, near - (stiffness * fall).log1p() / stiffness, score + step)
-        change = (stiffness * (moved.minimum(near + 1) - near).abs()).maximum((sd / previous).log().abs())
-        score, scale = moved, scale * (1 + growth)
-        importance = (force / force.amax(-1, keepdim=True)).sqrt()
-        if (change * importance).maximum(growth.abs()).maximum(fall / 10).max() < tolerance:
+        # The force is convex in the distance, so trust it for a wall that nears, and the distance for one that recedes.
+        fall = (near - distance - step).clamp_min(0)
+        distance = torch.where(fall > 0, near - (stiffness * fall).log1p() / stiffness, distance + step)
+        multiplier = multiplier * (1 + growth)
+        change = (stiffness * (distance.minimum(near + 1) - near).abs()).maximum(newton.narrowing)
+        change = (change.square() * force / total).sum(-1, keepdim=True).sqrt()
+        if change.maximum(growth.abs()).maximum(fall / 30).max() < tolerance:
             break
-    return Solution(push, precision * present, (total * (1 + growth)).squeeze(-1))
+    return Solution(push, newton.precision * (weight > 0), (total * (1 + growth)).squeeze(-1))
 
 
-def _link(score: Tensor) -> tuple[Tensor, Tensor]:
-    """The scores, cut off far from the nearest wall, and `-risk'` there."""
-    near = score.clamp(-1e5, 20).minimum(score.amin(-1, keepdim=True).clamp_min(PIVOT) + _REACH)
+def beyond_distance(problem: Problem, least: Tensor, distance: Tensor, sd: Tensor, tolerance: float) -> Solution:
+    """Keep every wall `least` away, by an interior-point method: `force * slack = gap`, and the gap is let down."""
+    newton, present, least = _Newton(problem, sd), problem.weight > 0, least.unsqueeze(-1)
+    gap = (least - problem.limit).where(present, 0.0).amax(-1, keepdim=True).clamp(1, 1e3)
+    force = (gap / (distance - least).clamp_min(1)).where(present, 1e-100)
+    cut, count = torch.ones_like(gap), present.sum(-1, keepdim=True)
+    for _ in range(2 * _ITERATIONS):
+        slack = (gap / force).where(present, 1.0)
+        pushes, steps = newton.linearise(force, least + slack, 1 / slack, least + slack.clamp_max(1))
+        push, step = (part[..., 0] + (cut - 1) * part[..., 1] for part in (pushes, steps))
+        gap, total = gap * cut, force.sum(-1, keepdim=True)
+        # The linearised force errs low and the force at the new distance errs high; move only as far as both agree.
+        by_distance = gap / (slack + step).clamp_min(1e-100)
+        moved = force.maximum(push * newton.sd).minimum(by_distance).clamp(force / 100, 100 * force)
+        error = ((moved / force).log().abs() * (force / total)).sum(-1, keepdim=True)
+        error = error.maximum((newton.narrowing * (force / total)).sum(-1, keepdim=True))
+        is_inside, is_spent = (slack + step > -tolerance).all(-1, keepdim=True), total >= _MOST_FORCE
+        is_tight = gap * count < tolerance * total.clamp_min(1e-3)
+        if (is_spent | (is_inside & is_tight & (error < tolerance))).all():
+            break
+        force = moved.where(present & ~is_spent, force)
+        cut = torch.where(is_inside & ~is_tight & ~is_spent, 0.2, 1.0).to(gap)
+    return Solution(push, newton.precision * present, total.squeeze(-1))
+
+
+class _Newton:
+    """
+    Attributes:
+        precision: That of the last linearisation.
+        sd: The walls' standard deviations under it.
+        narrowing: The size of their last change, in logs.
+    """
+
+    def __init__(self, problem: Problem, sd: Tensor) -> None:
+        self._problem, self.sd = problem, sd
+        self.precision = self.narrowing = torch.zeros_like(sd)
+        self._rigid = (1 - problem.gram.diagonal(dim1=-2, dim2=-1)).clamp_min(1e-14) + problem.allowance.unsqueeze(-1)
+
+    def linearise(self, force: Tensor, distance: Tensor, stiffness: Tensor, lever: Tensor) -> tuple[Tensor, Tensor]:
+        """The new pushes, and the steps in distance, if `log(force)` falls by `stiffness` per unit of distance.
+
+        Each has two columns: with the multiplier as it is, and the change per unit of its relative growth. `lever` is
+        the distance by which a force narrows its wall.
+        """
+        gram, limit, weight, rounding, _, shrink = self._problem
+        before, most = self.sd, 0.05 / rounding.clamp_min(1e-11)
+        lever = lever.clamp_min(0).minimum(most * before.square() / force) * shrink
+        precision = force * lever / before.square()
+        # Single precision halves the cost of a large system, and is enough for a step unless the system is stiff.
+        is_mild = limit.shape[-1] > _MANY_WALLS and max(precision.max(), (force / before.square()).max()) < _STIFF
+        system = gram = gram.float() if is_mild else gram
+        offset = -limit
+        if shrink:
+            self.precision = precision.clamp_min(1e-3 if is_mild else 1e-8)
+            covariance = _covariance(gram, self.precision.to(gram))
+            self.sd = (covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0) + self._rigid).sqrt()
+            self.narrowing, rate = (self.sd / before).log().abs(), (lever / self.sd).to(gram)
+            overlap = covariance.square_()  # how fast each variance falls with each precision
+            offset = offset + rate * (overlap @ self.precision.to(gram).unsqueeze(-1)).squeeze(-1) / 2
+            system = overlap.mul_(rate.unsqueeze(-1)).mul_(rate.unsqueeze(-2) / 2).add_(gram)
+        give, present = self.sd / stiffness, (weight > 0).unsqueeze(-1)
+        factor = padded_cholesky(system, (give * self.sd / force).clamp(1e-15, 1e30).to(gram))[0]
+        targets = (torch.stack([distance * self.sd + offset + give, give], -1) * present).to(gram)
+        half = torch.linalg.solve_triangular(factor, targets, upper=False)
+        pushes = torch.linalg.solve_triangular(factor.mT, half, upper=True).double()
+        return pushes, (1 - pushes * (self.sd / force).unsqueeze(-1)) / stiffness.unsqueeze(-1) * present
+
+
+def _hazard(distance: Tensor) -> tuple[Tensor, Tensor]:
+    """The distances, cut off far from the nearest wall, and `-risk'` there."""
+    near = distance.clamp(-1e5, 20).minimum(distance.amin(-1, keepdim=True).clamp_min(2) + _REACH)
     return near, math.sqrt(2 / math.pi) / torch.special.erfcx(-near / math.sqrt(2))
 
 
