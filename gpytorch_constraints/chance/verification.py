@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..numerics.monte_carlo import count_below
+from ..numerics.columns import packed, padded_cholesky, submatrix
+from ..numerics.monte_carlo import count_below, count_below_together
 from ..numerics.pivoting import pivoted_root
 from ..numerics.sequences import derived_seed
 from ..numerics.srd import NEGLIGIBLE_DISTANCE
@@ -16,6 +17,7 @@ from .plan import Plan
 from .posterior import Posterior
 from .requirement import join
 
+_FEW_ROWS = 128
 _MOST_FRESH_ROWS = 3072
 _MOST_SITES_AT_ONCE = 2048
 _ENTRIES = 2**26
@@ -58,24 +60,21 @@ def verify(posterior: Posterior, plan: Plan, *, joint: bool, num_samples: int, s
         lower, upper = requirement.limits(rows, batch_shape, linear=True)
         margins = separate_margins(posterior, functionals, lower, upper)
 
-    if joint:
+    if not joint:
+        worst = margins.log_probability().argmin(-1, keepdim=True)
+        margins = Margins(*(part.gather(-1, worst) for part in margins))
+        correlation = torch.ones_like(margins.sd).unsqueeze(-1)
+    elif len(functionals) > _FEW_ROWS:
         used = margins.walls(NEGLIGIBLE_DISTANCE, 2 * len(functionals))[0].unique()
         margins = margins.take(used)
         correlation = _correlation(posterior, functionals[used], lower[..., used], upper[..., used], margins.sd)
     else:
-        worst = margins.log_probability().argmin(-1, keepdim=True)
-        margins = Margins(*(part.gather(-1, worst) for part in margins))
-        correlation = torch.ones_like(margins.sd).unsqueeze(-1)
+        correlation = joint_margins(posterior, functionals, lower, upper)[1]
 
-    counts = []
-    flat = [part.reshape(-1, part.shape[-1]) for part in margins]
-    for member, matrix in enumerate(correlation.reshape(-1, *correlation.shape[-2:])):
-        row, sign, distance = Margins(*(part[member] for part in flat)).walls(NEGLIGIBLE_DISTANCE, 2 * len(matrix))
-        used, position = row.unique(return_inverse=True)
-        root = pivoted_root(matrix[used][:, used], 1e-12)[0][position] * sign.unsqueeze(-1)
-        generator = torch.Generator(root.device).manual_seed(derived_seed(seed, 3))
-        counts.append(count_below(root, distance, num_samples, generator))
-    count = torch.stack(counts).view(batch_shape).double()
+    size = correlation.shape[-1]
+    margins, correlation = Margins(*(part.reshape(-1, size) for part in margins)), correlation.reshape(-1, size, size)
+    counter = _count_together if not joint or len(functionals) <= _FEW_ROWS else _count_in_turn
+    count = counter(margins, correlation, num_samples, derived_seed(seed, 3)).view(batch_shape).double()
     # Half a count keeps the error positive when every draw agrees.
     centre = (count + 0.5) / (num_samples + 1)
     return Verification(
@@ -84,6 +83,24 @@ def verify(posterior: Posterior, plan: Plan, *, joint: bool, num_samples: int, s
         num_points,
         None if resolution is None else resolution.to(posterior.dtype),
     )
+
+
+def _count_together(margins: Margins, correlation: Tensor, num_samples: int, seed: int) -> Tensor:
+    root = padded_cholesky(correlation, margins.rounding / 16 + 1e-12)[0]
+    wall, _ = packed(margins.both_sides < NEGLIGIBLE_DISTANCE)
+    normals, distance = submatrix(torch.cat([-root, root], -2), wall), margins.both_sides.gather(-1, wall)
+    return count_below_together(normals, distance, num_samples, torch.Generator(root.device).manual_seed(seed))
+
+
+def _count_in_turn(margins: Margins, correlation: Tensor, num_samples: int, seed: int) -> Tensor:
+    """With many rows the draws take all the time, and each member's own low rank saves more than a batch would."""
+    counts = []
+    for member, matrix in enumerate(correlation):
+        row, sign, distance = Margins(*(part[member] for part in margins)).walls(NEGLIGIBLE_DISTANCE, 2 * len(matrix))
+        used, position = row.unique(return_inverse=True)
+        root = pivoted_root(matrix[used][:, used], 1e-12)[0][position] * sign.unsqueeze(-1)
+        counts.append(count_below(root, distance, num_samples, torch.Generator(root.device).manual_seed(seed)))
+    return torch.stack(counts)
 
 
 def _riskiest(margins: Margins, seed: int) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 _ENTRIES = 2**19
 _SCREEN = 16
+_SHARED_DRAWS = 1024
 _CERTAIN = 6.0  # standard deviations that a normal exceeds with probability 1e-9
 
 
@@ -35,4 +36,19 @@ def count_below(root: Tensor, limit: Tensor, num_samples: int, generator: torch.
             excess = torch.cat([torch.addmm(offset, part, root[:width]).amax(-1) for part in draws.split(size)])
             count += (excess <= 0).sum()
             draws = draws[(excess > 0) & (excess <= 2 * doubt.max())]
+    return count
+
+
+def count_below_together(root: Tensor, limit: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
+    """`count_below` for a `members x rows x k` batch of small roots. All members see the same draws."""
+    members, rows, rank = root.shape
+    walls = torch.cat([root, -limit.clamp(-1e30, 1e30).unsqueeze(-1)], -1).float()
+    group = max(1, (_ENTRIES // 4 if root.is_cpu else 256 * _ENTRIES) // (rows * _SHARED_DRAWS))
+    count = limit.new_zeros(members, dtype=torch.long)
+    for done in range(0, num_samples, _SHARED_DRAWS):
+        size = min(_SHARED_DRAWS, num_samples - done)
+        draws = torch.randn(rank + 1, size, generator=generator, dtype=walls.dtype, device=walls.device)
+        draws[-1] = 1
+        excess = [(part.flatten(0, 1) @ draws).view(-1, rows, size).amax(1) for part in walls.split(group)]
+        count += torch.cat(excess).le_(0).sum(-1).long()
     return count

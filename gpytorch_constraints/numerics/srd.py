@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..inputs import as_integer, as_tensor, broadcast_shape, check_ordered, common_dtype
+from .chi import ChiTail
 from .sequences import normal_directions
 
 # A wall this many standard deviations away is crossed with probability 4e-11.
@@ -154,7 +155,7 @@ def _integrate(
     scaled = normals * inverse_margin.unsqueeze(-1)
     # Columns of zeros, as in a batch of mixed rank, are no dimensions of the sphere.
     live = (normals.abs().amax(-2) > 0).to(normals)
-    half_dof = live.sum(-1).clamp_min(1).view(-1, 1, 1) / 2
+    tail = ChiTail(live.sum(-1).clamp_min(1).view(-1, 1, 1) / 2)
     exits, entries = _Walls(scaled, inverse_margin > 0), _Walls(scaled, inverse_margin < 0)
 
     counts = torch.as_tensor(FIRST_COUNT if count is None else count, device=margin.device).expand(members).clone()
@@ -168,8 +169,8 @@ def _integrate(
         offset = done % FIRST_COUNT
         directions = normal_directions(FIRST_COUNT, rank, seed, done - offset, normals.device)[offset : offset + size]
         half_square_length = (live @ directions.square().T).unsqueeze(1) / 2
-        leaving = exits.cross(directions, half_square_length, half_dof, first=True)
-        entering = entries.cross(directions, half_square_length, half_dof, first=False)
+        leaving = exits.cross(directions, half_square_length, tail, first=True)
+        entering = entries.cross(directions, half_square_length, tail, first=False)
         mass = (entering.mass_beyond - leaving.mass_beyond).expand(members, 2, size)
         counted = mass > 0
         if done + size > fewest:
@@ -209,7 +210,8 @@ class _Crossing(NamedTuple):
         if self.wall is not None:
             t, s, half_dof, hit = self.geometry
             # With s = r^2 / 2 and a = dof / 2:  d mass / d t = 2 s^a exp(-s) / (Gamma(a) t).
-            rate = torch.where(hit, 2 * torch.exp(half_dof * s.log() - s - half_dof.lgamma()) / t, 0.0) * weight
+            exponent = (half_dof * s.log() - s - half_dof.lgamma()).clamp_min(-600)  # subnormal results are slow
+            rate = torch.where(hit, 2 * exponent.exp() / t, 0.0) * weight
             terms = rate.unsqueeze(-1) * directions
             total.view(-1, total.shape[-1]).index_add_(0, self.wall.view(-1), terms.view(-1, terms.shape[-1]))
 
@@ -229,18 +231,18 @@ class _Walls:
             self.scaled = scaled.reshape(-1, rank)
             self.single = self.scaled[self.index].float().mT.contiguous().squeeze(0)
 
-    def cross(self, directions: Tensor, half_square_length: Tensor, half_dof: Tensor, *, first: bool) -> _Crossing:
+    def cross(self, directions: Tensor, half_square_length: Tensor, tail: ChiTail, *, first: bool) -> _Crossing:
         """The first wall on each ray (where it leaves), or the last (where it has entered them all)."""
         without_walls = 0.0 if first else 1.0
         if not self.width:
-            return _Crossing(half_dof.new_full((1, 1, 1), without_walls))
+            return _Crossing(tail.half_dof.new_full((1, 1, 1), without_walls))
         extremes = self._extremes(directions.float())
         wall = self.index.gather(-1, (extremes if first else extremes.flip(1)).flatten(1)).view_as(extremes)
         t = (self.scaled.index_select(0, wall.view(-1)).view(*wall.shape, -1) * directions).sum(-1)
         hit = torch.stack([t[:, 0] > 0, t[:, 1] < 0], 1) & self.present
         s = (half_square_length / t.square()).clamp(1e-300, 1e6)
-        mass = torch.where(self.present, torch.special.gammaincc(half_dof, s) * hit, without_walls)
-        return _Crossing(mass, wall, (t, s, half_dof, hit))
+        mass = torch.where(self.present, tail(s) * hit, without_walls)
+        return _Crossing(mass, wall, (t, s, tail.half_dof, hit))
 
     def _extremes(self, directions: Tensor) -> Tensor:
         """The walls with the largest and the smallest `t` on each line. Single precision is enough to find them."""

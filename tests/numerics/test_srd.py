@@ -3,11 +3,13 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.special
 import torch
 from scipy import integrate, stats
 from support import F64, base_kernel, grid, normal, share_of_draws, uniform
 
 from gpytorch_constraints import lanczos_root, srd_probability
+from gpytorch_constraints.numerics.chi import ChiTail
 
 Phi, phi = stats.norm.cdf, stats.norm.pdf
 
@@ -146,3 +148,11 @@ def test_containers_units_and_dtypes():
 def test_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         srd_probability(**{"mean": [0, 0], "root": [[1.0], [1.0]], **arguments})
+
+
+@pytest.mark.parametrize("dofs", [(1,), (2,), (1, 2, 7, 48), (3, 200)])
+def test_the_chi_tail_is_the_incomplete_gamma_function(dofs):
+    half_dof = torch.tensor(dofs, dtype=torch.float64).view(-1, 1, 1) / 2
+    s = torch.logspace(-12, 6, 200, dtype=torch.float64).expand(len(dofs), 1, -1)
+    expected = torch.from_numpy(scipy.special.gammaincc(half_dof.numpy(), s.numpy()))
+    torch.testing.assert_close(ChiTail(half_dof)(s), expected, atol=1e-200, rtol=1e-8)
