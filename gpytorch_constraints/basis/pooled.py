@@ -12,10 +12,10 @@ from .bases import BSplineBasis
 from .data import Data
 from .defaults import add_normal_prior
 
-_LENGTHSCALE = 0.7  # the prior median, as a share of the domain's width
+_LENGTHSCALE = 0.4  # the prior median, as a share of the domain's width
 _PIECES = 8  # of a warp
 _ROUNDING = 0.3 / _PIECES  # the distance over which one piece's slope turns into the next
-_WARP_CORRELATION = 0.2  # the distance over which a warp's log slope varies
+_WARP_CORRELATION = 0.4  # the distance over which a warp's log slope varies
 
 
 class Spreads(NamedTuple):
@@ -31,7 +31,7 @@ class Spreads(NamedTuple):
     @classmethod
     def default(cls, num_inputs: int) -> "Spreads":
         """One input can afford a strong warp. With more, the rows are spread thinly, and it would overfit."""
-        return cls(1.2, 2.0, max(1.2, 2.4 / num_inputs**0.3), 0.5, 0.4, 0.3)
+        return cls(min(1.3, 0.8 * num_inputs**0.3), 2.0, max(1.7, 3.2 / num_inputs**0.3), 0.4, 0.4, 0.4)
 
 
 class PooledKernel(gpytorch.Module):
@@ -62,7 +62,9 @@ class PooledKernel(gpytorch.Module):
 
         centres = (torch.arange(_PIECES).to(like) + 0.5) / _PIECES
         correlation = (-(((centres - centres.unsqueeze(-1)) / _WARP_CORRELATION) ** 2) / 2).exp()
-        self.register_buffer("mixing", torch.linalg.cholesky(correlation).T.contiguous())
+        self.register_buffer(
+            "mixing", torch.linalg.cholesky(correlation + 1e-8 * torch.eye(_PIECES).to(like)).T.contiguous()
+        )
         self.register_buffer("joints", torch.arange(1, _PIECES).to(like) / _PIECES)
 
     @property

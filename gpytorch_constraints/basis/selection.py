@@ -25,8 +25,8 @@ _MUCH_CONFLICT = 15.0  # nats
 _SIZES = (26, 12, 7, 5, 4)  # the most functions per input, for blocks of one input, two, and so on
 _ADDITIVE_SIZE = 10
 # The columns of a table have little in common, so they share less than in the default kernel.
-_SPREADS = Spreads(1.2, 2.0, 0.5, 0.9, 1.0, 0.6)
-_ONE_INPUT_SPREADS = Spreads(1.2, 2.0, 1.5, 0.3, 0.3, 0.3)
+_SPREADS = Spreads(1.5, 2.0, 0.7, 0.9, 1.0, 0.9)
+_ONE_INPUT_SPREADS = Spreads(1.2, 2.0, 2.0, 0.3, 0.3, 0.3)
 
 
 class _Candidate(NamedTuple):

@@ -1,5 +1,5 @@
 """The last refinement. Under pooled hyperparameters the search stops short. So every input gets spare knots while the
-hyperparameters are freed, and if that raises the likelihood, keeps those at which the mode bends.
+hyperparameters are freed, and unless the likelihood falls clearly, keeps those at which the mode bends.
 """
 
 import math
@@ -18,8 +18,8 @@ from .search import Search
 
 _KNOTS = (17, 9, 5, 4)  # for blocks of one input, two, and so on
 _MOST_FUNCTIONS = 1500
-_FLATTERY = 3.0  # nats for each knot
-_BEND = 0.005  # the least mean square effect of a spare knot, as a share of the posterior variance
+_FLATTERY = 12.0  # nats for each knot
+_BEND = 0.01  # the least mean square effect of a spare knot, as a share of the posterior variance
 
 
 def completed(search: Search, bar: tqdm) -> tuple[BasisGP, list[Step]]:
@@ -27,7 +27,8 @@ def completed(search: Search, bar: tqdm) -> tuple[BasisGP, list[Step]]:
     (_, _, least, _), fit = search.best.move, search.best.fit
     plain, layout = search.best_model(), _filled(least, search.unit_x.cpu().numpy())
     rich, value = search.model(layout, fit), polish(plain, bar)
-    # The search placed its knots to suit the data, which flatters them.
+    # The search placed its knots to suit the data, which flatters them: spare knots predict better even where
+    # they score somewhat worse.
     value -= _FLATTERY * sum(len(knots) - 2 for knots in least.knots.values()) / len(search.unit_x)
     if layout == least or polish(rich, bar) < value:
         return plain, []

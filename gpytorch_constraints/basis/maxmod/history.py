@@ -11,7 +11,7 @@ class Step:
     """One move, and the model that it led to.
 
     Attributes:
-        move: "start", "activate", "refine", "merge", or one that undoes them: "drop" or "split".
+        move: "start", "activate", "refine", "merge", or one that undoes them: "drop", "split" or "transfer".
         inputs: The inputs that it concerns. For a merge, the whole new block.
         knot: A refinement's new knot, in the input's units.
         l2mod: The mean square change of the mode over the domain, as a share of the targets' variance.

@@ -1,5 +1,6 @@
 """A hat basis on the unit cube as a value, and the moves that change it."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
@@ -12,7 +13,7 @@ Knots: TypeAlias = tuple[float, ...]
 Block: TypeAlias = tuple[tuple[int, Knots], ...]  # each input, in order, with its knots
 
 # The prior cost of structure in nats, beyond that of naming an input. Chance alone rarely gains as much.
-_INPUT_COST, _LINK_COST, _KNOT_COST = 2.0, 2.0, 1.5
+_INPUT_COST, _LINK_COST, _KNOT_COST = 2.7, 2.0, 1.5
 
 
 class Layout(NamedTuple):
@@ -55,7 +56,7 @@ class Layout(NamedTuple):
 
 
 class Move(NamedTuple):
-    """`kind` is "activate", "refine" or "merge", or one that undoes them: "drop" or "split"."""
+    """`kind` is "activate", "refine" or "merge", or one that undoes them: "drop", "split" or "transfer"."""
 
     kind: str
     inputs: tuple[int, ...]
@@ -98,3 +99,17 @@ def undoing(layout: Layout, *, single_block: bool) -> list[Move]:
             halves = ({number: knots for number, knots in block if (number in part) == side} for side in (True, False))
             moves.append(Move("split", part, layout.replaced([block], *halves)))
     return list({move.layout: move for move in moves}.values())
+
+
+def transfers(layout: Layout, max_block_size: int) -> list[Move]:
+    """Each way to move an input to another block. It mends a wrong merge, which a split alone often cannot."""
+    return [
+        Move(
+            "transfer",
+            (number,),
+            layout.replaced([source, target], dict(set(source) - {(number, knots)}), {**dict(target), number: knots}),
+        )
+        for source, target in itertools.permutations(layout.blocks, 2)
+        for number, knots in source
+        if len(source) > 1 and len(target) < max_block_size
+    ]

@@ -20,7 +20,7 @@ from ..pooled import PooledKernel
 from .distance import Spline, mean_square_difference
 from .evidence import Evidence, Fit
 from .history import History, Step
-from .layout import Layout, Move, undoing
+from .layout import Layout, Move, transfers, undoing
 from .screening import Screen, nearby
 from .start import first_layout
 
@@ -124,13 +124,12 @@ class Search:
         return bool(self._tried)
 
     def _undo(self, state: State) -> bool:
-        """Drop or split, if that beats the best step."""
+        """Drop, split or transfer, if that beats the best step."""
         needed = [set(dict(block)) for block in self._least.blocks]
-        moves = [
-            move
-            for move in undoing(state.move.layout, single_block=self.options.single_block)
-            if all(inputs <= set(dict(move.layout.block_of(min(inputs)))) for inputs in needed)
-        ]
+        layout = state.move.layout
+        moves = undoing(layout, single_block=self.options.single_block)
+        moves += transfers(layout, self.options.max_block_size) if layout.num_functions <= _SMALL else []
+        moves = [m for m in moves if all(inputs <= set(dict(m.layout.block_of(min(inputs)))) for inputs in needed)]
         for move, fit in self._ranked(state, moves):
             if fit.evidence > self.best.fit.evidence and (pruned := self.solved(move, fit)).mode:
                 self._record(state, pruned)

@@ -5,7 +5,6 @@ daqp is not trusted: its answers are assessed like any other. Where it fails, th
 
 from concurrent.futures import ThreadPoolExecutor
 
-import daqp
 import numpy as np
 import torch
 from torch import Tensor
@@ -36,6 +35,8 @@ class Polyhedra:
 
     def nearest(self, centres: Tensor, guess: Tensor | None = None, workers: int = 1) -> tuple[Tensor, Tensor]:
         """The nearest points and their multipliers. `guess` marks independent rows that are likely to be active."""
+        import daqp  # here, so that work on a GPU does not need it
+
         linear = np.negative(centres.numpy(), order="C")
         points, multipliers = np.full(linear.shape, np.nan), np.zeros(self._upper.shape)
         flags = np.zeros(multipliers.shape, np.intc) if guess is None else guess.numpy() * _ACTIVE
