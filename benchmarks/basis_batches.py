@@ -12,7 +12,7 @@ from gpytorch_constraints import BasisGP, HatBasis, Increasing
 
 
 def model_of(x: Tensor, y: Tensor) -> BasisGP:
-    return BasisGP(x, y, HatBasis.uniform((0, 1), 20), Increasing(), num_draws=500)
+    return BasisGP(x, y, HatBasis.uniform((0, 1), 20), Increasing(), num_draws=500, solver=arguments.solver)
 
 
 def mode(x: Tensor, y: Tensor) -> Tensor:
@@ -46,13 +46,14 @@ def timed(task: Callable[[], Tensor]) -> tuple[float, Tensor]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--solver", default="auto")
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--looped", type=int, default=32, help="how many members the loop runs; its time is scaled up")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     x = torch.rand(arguments.batch, 25, 1, dtype=torch.float64)
     y = torch.sigmoid(10 * x[..., 0] - 5) + 0.1 * torch.randn(arguments.batch, 25)
-    on_device, few = (x.to(arguments.device), y.to(arguments.device)), arguments.looped
+    on_device, few = (x.to(arguments.device), y.to(arguments.device)), min(arguments.looped, arguments.batch)
     for task in (mode, adam_then_mode, fit_mll_then_mode, posterior_mean):
         task(on_device[0][:2], on_device[1][:2])
         seconds, batch = timed(lambda task=task: task(*on_device))

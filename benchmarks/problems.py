@@ -1,4 +1,4 @@
-"""The test functions of Deronzier et al.'s block-additive GP, and what several benchmarks do with them."""
+"""Problems that several benchmarks share. The two test functions are from Deronzier et al.'s block-additive GP."""
 
 import gpytorch
 import torch
@@ -47,3 +47,10 @@ def fitted(model: BasisGP) -> BasisGP:
 
 def q2(prediction: Tensor, truth: Tensor) -> float:
     return float(1 - (prediction.detach() - truth).square().mean() / truth.var())
+
+
+def random_qp(batch: int, size: int) -> list[Tensor]:
+    """Q, p, G and h of strictly convex problems with twice as many inequalities as variables."""
+    root, G = (torch.randn(batch, rows, size, dtype=torch.float64) / size**0.5 for rows in (size, 2 * size))
+    h = (G @ torch.randn_like(G[:, :1].mT)).squeeze(-1) + torch.rand(batch, 2 * size)
+    return [part.requires_grad_() for part in (root @ root.mT + 0.1 * torch.eye(size), torch.randn_like(G[:, 0]), G, h)]

@@ -12,6 +12,7 @@ import moreau
 import quadprog
 import torch
 from moreau.torch import Solver
+from problems import random_qp
 from proxsuite.torch.qplayer import QPFunction as ProxFunction
 from qpth.qp import QPFunction
 from timing import median_seconds
@@ -20,12 +21,6 @@ from torch import Tensor
 from gpytorch_constraints import QPLayer
 
 Layer = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-
-
-def problem(batch: int, size: int) -> list[Tensor]:
-    root, G = torch.randn(batch, size, size) / size**0.5, torch.randn(batch, 2 * size, size) / size**0.5
-    h = (G @ torch.randn(batch, size, 1)).squeeze(-1) + torch.rand(batch, 2 * size)
-    return [part.requires_grad_() for part in (root @ root.mT + 0.1 * torch.eye(size), torch.randn(batch, size), G, h)]
 
 
 def moreau_layer(batch: int, size: int, method: str) -> Layer:
@@ -60,7 +55,7 @@ if __name__ == "__main__":
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     for batch, size in ((1, 50), (256, 50), (32, 200)):
-        data, weights = problem(batch, size), torch.randn(batch, size)
+        data, weights = random_qp(batch, size), torch.randn(batch, size)
         members = zip(*(part.detach().numpy()[:4] for part in data), strict=True)
         exact = torch.stack([torch.tensor(quadprog.solve_qp(Q, -p, -G.T, -h)[0]) for Q, p, G, h in members])
         print(f"\n{batch} x {size}")

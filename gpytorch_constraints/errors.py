@@ -33,6 +33,6 @@ def needs_extra(name: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise ImportError(
-            f"gpytorch_constraints.{name} needs {error.name}. Install it with: "
+            f"gpytorch_constraints.{name} needs {str(error.name).partition('.')[0]}. Install it with: "
             f'pip install "gpytorch_constraints[{name}]" (in a clone: pip install ".[{name}]").'
         ) from error

@@ -6,7 +6,6 @@ import pytest
 import torch
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from linear_operator.operators import RootLinearOperator
-from qp_problems import random_qp
 from support import grid, make_gp, normal
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -64,7 +63,9 @@ def chance_constraint(device):
 
 
 def quadratic_programs(device):
-    Q, *rest = (part.to(device).requires_grad_() for part in random_qp(8, 12, 1, batch=(2,)))
+    torch.manual_seed(0)
+    root, p, G, A = (torch.randn(2, *shape, dtype=torch.float64) for shape in ((8, 9), (8,), (12, 8), (1, 8)))
+    Q, *rest = (part.to(device).requires_grad_() for part in (root @ root.mT, p, G, G[..., 0].abs(), A, 0 * A[..., 0]))
     structured = BlockDiagonal(Q[0, :3, :3], Q[0, 3:, 3:]) + RootLinearOperator(Q[0, :, :1])
     rows = BlockDiagonal(rest[1][0, :4, :3], rest[1][0, 4:, 3:])
 
@@ -86,7 +87,7 @@ def basis_model(device, rows, knots):
         LinearInequality(x[0, :2], [1, -1], upper=3),
         Bounded(0.4, 9),
     ]
-    return BasisGP(x, x.sum(-1), basis, shapes, noise=0.02 + 0.01 * x[..., 0]), x
+    return BasisGP(x, x.sum(-1), basis, shapes, noise=0.02 + 0.01 * x[..., 0], solver="torch"), x
 
 
 def basis_mode(device):
@@ -120,7 +121,9 @@ def basis_draws(device):
 
 def basis_fits(device):
     x = grid(12).view(-1, 1).to(device)
-    model = BasisGP(x, x[:, 0] ** 2 + 0.05 * (40 * x[:, 0]).sin(), HatBasis.uniform((0, 1), 6), Increasing())
+    model = BasisGP(
+        x, x[:, 0] ** 2 + 0.05 * (40 * x[:, 0]).sin(), HatBasis.uniform((0, 1), 6), Increasing(), solver="torch"
+    )
     stock = ExactMarginalLogLikelihood(model.likelihood, model)
 
     def run():

@@ -1,6 +1,7 @@
 """The examples, the manual's snippets and the import itself, each run as a user would."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -66,3 +67,19 @@ def test_imports_point_one_way(path):
         if isinstance(node, ast.ImportFrom) and node.level == len(parts):
             for target in [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]:
                 assert level[target] <= level[parts[0]] and {target, parts[0]} != {"chance", "basis"}, target
+
+
+def test_the_device_tests_need_neither_qpth_nor_daqp():
+    code = "import sys, pytest; sys.modules.update(daqp=None, qpth=None, clarabel=None); sys.exit(pytest.main())"
+    assert " passed" in run(ROOT, "-c", code, "-p", "no:cacheprovider", "tests/test_devices.py")
+
+
+@pytest.mark.parametrize(
+    ("module", "package"), [("sklearn", "sklearn"), ("botorch", "botorch"), ("plotting", "matplotlib")]
+)
+def test_a_missing_extra_names_its_install_command(module, package, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith((f"gpytorch_constraints.{module}", f"{package}."))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=rf'pip install "gpytorch_constraints\[{module}\]"'):
+        importlib.import_module(f"gpytorch_constraints.{module}")
