@@ -36,9 +36,7 @@ def measure(name: str, rows: int) -> None:
     seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     mll = stock_mll(model.train())
     (step,) = median_seconds(lambda: mll(model(x), y).backward())
-    print(
-        f"{name}, {rows:,} rows: {seconds:.1f} s, {peak / 1e3:.0f} MB, step {step * 1e3:.1f} ms, residual sd {error:.3f}"
-    )
+    print(f"{name}, {rows:,} rows: {seconds:.1f} s, {peak / 1e3:.0f} MB, step {step * 1e3:.1f} ms, error {error:.3f}")
 
 
 if __name__ == "__main__":

@@ -18,8 +18,6 @@ from .features import chunks, entries_per_row, spline_values
 from .groups import Group, by_group, joined, kronecker
 from .solution import Solution
 
-_FEW_QUANTILES = 4  # up to here, selecting is quicker than sorting
-
 
 class ConstrainedPosterior:
     """The posterior at q points, given the data and the shapes. Summaries are `... x q`.
@@ -128,12 +126,16 @@ class ConstrainedPosterior:
         return self._over_draws(draws, lambda values, _: values.movedim(-1, 0))
 
     def _variance(self) -> Tensor:
-        if self._is_gaussian:
-            gaussian, cost = self._solution.fixed_gaussian, self.batch_shape.numel() * self._mode.shape[-1]
-            parts = chunks(self._groups, self._x, cost)
-            variance = joined([gaussian.root_of(part.dense()).square().sum(-1) for _, part in parts])
-        else:
-            variance = self._over_draws(self._solution.draws(), lambda values, _: values.var(-1))
+        parts = []
+        for _, part in chunks(self._groups, self._x, self.batch_shape.numel() * self._mode.shape[-1]):
+            rows = part.dense()
+            root = (
+                self._solution.fixed_gaussian.root_of(rows)
+                if self._is_gaussian
+                else _product(rows, self._solution.root_of_draws)
+            )
+            parts.append(root.square().sum(-1))
+        variance = joined(parts)
         variance = variance.expand(self.batch_shape + self.event_shape)
         return variance if self._noise is None else variance + self._noise.detach()
 
@@ -146,13 +148,13 @@ class ConstrainedPosterior:
             normals = torch.special.ndtri(sobol_points(count, 1, self._solution.seed)[:, 0]).to(values.device)
             sd = self._noise.detach().sqrt().expand(*self._noise.shape[:-1], self._x.shape[-2])
             values = values + sd[..., rows, None] * normals
-        ordered = values.sort(-1).values if len(levels) > _FEW_QUANTILES else None
-
-        def ranked(rank: int) -> Tensor:
-            return values.kthvalue(rank + 1, -1).values if ordered is None else ordered[..., rank]
-
+        # On a CPU, NumPy sorts twenty times faster.
+        is_plain = values.is_cpu and not values.requires_grad
+        ordered = torch.from_numpy(np.sort(values.numpy())) if is_plain else values.sort().values
         ranks = [min(max(level * (count + 1) - 1, 0), count - 1) for level in levels.tolist()]
-        return torch.stack([ranked(math.floor(rank)).lerp(ranked(math.ceil(rank)), rank % 1) for rank in ranks])
+        return torch.stack(
+            [ordered[..., math.floor(rank)].lerp(ordered[..., math.ceil(rank)], rank % 1) for rank in ranks]
+        )
 
 
 def _product(features: Tensor, draws: Tensor) -> Tensor:

@@ -114,6 +114,13 @@ class Solution:
                 self._draws = self._coefficients(self._sampler.draws())
         return self._draws
 
+    @functools.cached_property
+    def root_of_draws(self) -> Tensor:
+        """A root of their covariance, with at most M columns."""
+        with cacheable():
+            draws = self.draws()
+            return torch.linalg.qr(draws - draws.mean(-2, keepdim=True), mode="r").R.mT / (draws.shape[-2] - 1) ** 0.5
+
     def sample(self, count: int) -> Tensor:
         """`... x count x M` fresh coefficients."""
         with cacheable(), torch.no_grad():

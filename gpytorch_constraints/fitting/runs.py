@@ -1,5 +1,6 @@
 """Optimiser runs from several starts."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from .objective import Objective
 
 ROUGH, FINE = 1e-5, 1e-8  # tolerances on the loss per observation
 SCOUTING_ITERATIONS = 80
+_NEAR = 0.5  # in coordinates where 1 is a large step
 
 
 class Outcome(NamedTuple):
@@ -36,13 +38,20 @@ def best_of(candidates: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor
     return torch.stack(xs)[index, torch.arange(len(index), device=index.device)], merit
 
 
+def _stop_near(optimiser: Optimiser, x: Tensor, loss: Tensor) -> None:
+    """A run that has come close to the best optimum so far, without beating it, would only find it again."""
+    is_near = (optimiser.x - x).abs().amax(-1) < _NEAR
+    optimiser.finished = optimiser.finished | (is_near & (optimiser.current.loss >= loss))
+
+
 def fit_unconstrained(objective: Objective, starts: list[Tensor], max_iterations: int, bar: tqdm) -> Outcome:
     """Scout from every start, then finish the best."""
-    candidates = []
+    candidates: list[tuple[Tensor, Tensor]] = []
     for number, start in enumerate(starts):
         bar.set_description(f"likelihood, start {number + 1}/{len(starts)}", refresh=False)
         optimiser = Optimiser(objective.evaluate, start, ROUGH)
-        run(optimiser, min(SCOUTING_ITERATIONS, max_iterations), bar)
+        stop = functools.partial(_stop_near, optimiser, *best_of(candidates)) if candidates else None
+        run(optimiser, min(SCOUTING_ITERATIONS, max_iterations), bar, stop)
         candidates.append((optimiser.x, optimiser.current.loss))
     x, loss = best_of(candidates)
     if not loss.isfinite().all():
