@@ -47,6 +47,7 @@ class Calibration:
         current: The pool under `solution`.
         probability: The latest estimate under it, per member.
         members: Which members need a change.
+        thinnings: How often the walls have been too many.
         chosen: The `members x 2q` mask of `walls`.
     """
 
@@ -61,7 +62,7 @@ class Calibration:
         self.walls, self.solution = pool.walls(self.chosen), Solution(zeros[:, None], zeros[:, None], zeros)
         self.probability, self._allowance, self._power, self._exponent = zeros, zeros, zeros + 1, zeros + 1
         self._last: tuple[Tensor, Tensor] | None = None
-        self._solves = self._samplers = self._additions = self._reweightings = self._thinnings = 0
+        self._solves = self._samplers = self._additions = self._reweightings = self.thinnings = 0
 
     @property
     def is_out_of_reach(self) -> Tensor:
@@ -79,7 +80,7 @@ class Calibration:
             original, is_short = self._shortfall()
             self.probability = self.probability.where(self.members, original)
             if (is_short & ~self.members).any():
-                self.members, self._solves, self._additions, self._thinnings = self.members | is_short, 0, 0, 0
+                self.members, self._solves, self._additions, self.thinnings = self.members | is_short, 0, 0, 0
         if not self.members.any():
             self.current = self.pool.original
             return
@@ -89,7 +90,7 @@ class Calibration:
     def _calibrate(self, margin: float, final: bool) -> Tensor:
         best, self._last = torch.zeros_like(self.probability), None
         for _ in range(_ADJUSTMENTS):
-            while self._additions < _ADDITIONS and self._thinnings < 2 and self._add_walls():
+            while self._additions < _ADDITIONS and self.thinnings < 2 and self._add_walls():
                 self._descend(3e-2)
             is_large = self.walls.number.shape[-1] > _MANY_WALLS
             reweight = final and self._reweightings < (1 if is_large else 3)
@@ -157,7 +158,7 @@ class Calibration:
             return False
         self.chosen, most = self.chosen | added, self._most_walls
         if self._joint and self.chosen.sum(-1).max() > most:
-            self._thinnings += 1
+            self.thinnings += 1
             self.chosen, self._allowance = selection.representatives(self.pool.original, self.chosen, most)
         self.walls, self._last, self._additions = self.pool.walls(self.chosen), None, self._additions + 1
         weight = selection.spacing_weights(self.current, self.walls) if self._joint else self.walls.present

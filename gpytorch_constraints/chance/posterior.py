@@ -161,6 +161,7 @@ class Posterior:
 
     def covariance_with(self, known: Functionals, weights: Tensor) -> Callable[[Functionals], Tensor]:
         """The function `rows -> cross_covariance(rows, known) @ weights`, with all the work on `known` done once."""
+        rank = max(len(self.batch_shape) + 2, weights.ndim, known.sites.ndim)
         weight, column = self._entries(known)
         terms = weight.unsqueeze(-1) * (weights.unsqueeze(-3) if self._outputs_in_batch else weights)[..., known.row, :]
         by_site = terms.new_zeros(*terms.shape[:-2], known.sites.shape[-2] * self._tasks, terms.shape[-1])
@@ -172,13 +173,21 @@ class Posterior:
             by_datum = -self._solve(from_data)
 
         def covariance(rows: Functionals) -> Tensor:
+            # Further batches of sites go in as more sites, or the known ones would be copied for each.
+            sites, leading = rows.sites, rows.sites.shape[: max(0, rows.sites.ndim - rank)]
+            if leading:
+                sites = sites.flatten(0, len(leading) - 1).movedim(0, -3).flatten(-3, -2)
             with gpytorch.settings.sgpr_diagonal_correction(False):
-                _, _, joint, start = self._joint(concatenate_points([known.sites, rows.sites]))
+                _, _, joint, start = self._joint(concatenate_points([known.sites, sites]))
                 end = start + by_site.shape[-2]
-                block = rows.apply(*self._entries(rows), joint[..., end:, :end].to_dense())
+                block = joint[..., end:, :end].to_dense()
+            block = block if leading else rows.apply(*self._entries(rows), block)
             result = block[..., start:] @ by_site
             if self._exact:
                 result = result + self._observed(block[..., :start]) @ by_datum
+            if leading:
+                result = result.unflatten(-2, (leading.numel(), -1)).movedim(-3, 0).unflatten(0, leading)
+                result = rows.apply(*self._entries(rows), result)
             return result.sum(-3) if self._outputs_in_batch else result
 
         return covariance

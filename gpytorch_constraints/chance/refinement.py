@@ -17,8 +17,10 @@ from .posterior import Posterior
 from .requirement import Requirement, Rows, union
 from .smoothness import choose_steps
 from .specification import Specification
+from .verification import verify
 
-_ROUNDS = 12  # in which rows may be added
+_CHECKS = 4
+_ROUNDS = 9  # in which rows may be added
 _MANY_ROWS, _MOST_ENTRIES = 768, 2**26
 # A domain's pool may have twice as many rows as walls, so that it shows what happens between them.
 _WALLS_ON_A_LINE, _WALLS_IN_A_BOX, _WALLS_AT_POINTS = 768, 2048, 4096
@@ -96,19 +98,47 @@ class _Refinement:
             finals += final and joint
             # The exponent was found before this run, and holds as long as the run has changed little.
             is_settled = final and joint and (finals > 1 or _moved(before, self._calibration.current.margins) < 0.25)
-            if is_settled or self._calibration.is_out_of_reach.any():
+            is_crowded = self._calibration.thinnings > 0
+            if is_settled or (final and is_crowded) or self._calibration.is_out_of_reach.any():
                 break
             has_grown = self._survey(number, may_grow=number < _ROUNDS)
             if not has_grown and not joint:
                 break
             final, finals = not joint or not has_grown, 0 if has_grown else finals
+        if joint and self._calibration.thinnings:
+            self._confirm(margin)
         return self._calibration, design.resolution(self._requirement, self._fresh)
+
+    def _confirm(self, margin: float) -> None:
+        """Where the walls ran out the exponent is a rough guide, so plain draws on finer points have the last word."""
+        calibration, level = self._calibration, self._specification.level
+        for attempt in range(_CHECKS):
+            if calibration.is_out_of_reach.any():
+                return
+            changed, seed = self._changed(), derived_seed(self._specification.seed, 11, attempt)
+            plan = search.make_plan(changed, self._requirement, search.SCOUTING, joint=True, seed=seed)
+            check = verify(changed, plan, joint=True, num_samples=20_000, seed=seed)
+            found, error = check.value.flatten().double(), check.standard_error.flatten().double()
+            is_short = calibration.members & (found < level - error)
+            if not is_short.any():
+                return
+            if attempt == _CHECKS - 1:
+                calibration.probability = found.where(is_short, calibration.probability)
+                return
+            ratio = (found - error).clamp_min(0.01 * level).log() / calibration.probability.log()
+            # What lies between the rows responds less than they do, so overshoot.
+            self._exponent = self._exponent * ratio.pow(1.5 + attempt).clamp_max(30).where(is_short, 1.0)
+            calibration.run(self._exponent, margin=margin, final=True)
+
+    def _changed(self) -> Posterior:
+        calibration = self._calibration
+        return ChangedPosterior(self._posterior, calibration.pool.change(calibration.walls, calibration.solution))
 
     def _survey(self, number: int, *, may_grow: bool) -> bool:
         """Look at fresh rows. Add some to the pool and return true, or else let the exponent account for them."""
         posterior, requirement, calibration, rows = self._posterior, self._requirement, self._calibration, self._rows
         level, joint, pool = self._specification.level, self._specification.joint, calibration.pool
-        changed = ChangedPosterior(posterior, pool.change(calibration.walls, calibration.solution))
+        changed = self._changed()
         current, seed = pool.unflattened(calibration.current), derived_seed(self._specification.seed, 10, number)
         times = 1 + len(rows.family) // 1024 * (posterior.num_inputs == 1)
         self._fresh = fresh = design.fine_rows(requirement, posterior.anchors, rows, current.margins, seed, times)
@@ -120,11 +150,11 @@ class _Refinement:
             min(2 * _most_walls(requirement), math.isqrt(_MOST_ENTRIES // len(self._exponent))),
         )
         room = min(max(48, len(rows.family)), most - len(kept.family))
-        room = room if may_grow and room > len(kept.family) // 8 else 0
+        room = room if may_grow and room > len(kept.family) // 8 and len(rows.family) < 0.9 * most else 0
         additions = _dips(current.margins, margins, 0.3 if joint else 3e-3, room, seed)
         if joint and not len(additions):
-            # The exponent may account for 0.005 of probability; or more, when many rows make another round costly.
-            share = min(0.1, 0.005 / (-level * math.log(level))) * max(1, len(rows.family) / 320)
+            # The exponent may account for about 0.005 of probability: the more, the costlier another round is.
+            share = min(0.1, 0.005 / (-level * math.log(level))) * max(0.25, len(rows.family) / 320)
             effort = search.Effort(room, 1, 8192 if level > 0.85 else 16384, share)
             known = search.Known(pool.rows, current, current.basis(high_rank=0))
             exponent, catchers = search.find_misses(changed, known, candidates, margins, effort, seed)

@@ -148,47 +148,59 @@ class _WallProbability(torch.autograd.Function):
 def _integrate(
     normals: Tensor, margin: Tensor, sd: Tensor, count: int | Tensor | None, seed: int, wants_gradient: bool
 ) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-    members, _, rank = normals.shape
+    members = len(normals)
     possible = (margin >= -38 * sd).all(-1)  # beyond that, or without variance, a missed limit is certain
     near = (margin < NEGLIGIBLE_DISTANCE * sd) & possible.unsqueeze(-1)
     inverse_margin = torch.where(near, 1 / torch.where(margin.abs() > 1e-12 * sd, margin, 1e-12 * sd), 0.0)
     scaled = normals * inverse_margin.unsqueeze(-1)
     # Columns of zeros, as in a batch of mixed rank, are no dimensions of the sphere.
     live = (normals.abs().amax(-2) > 0).to(normals)
+    counts = torch.as_tensor(FIRST_COUNT if count is None else count, device=margin.device).expand(members).clone()
+    by_scaled = torch.zeros_like(scaled) if wants_gradient else None
+    mass = margin.new_zeros(members, 0)
+    # In stages, so that members that have had their directions cost nothing more.
+    while len(running := (counts > (done := mass.shape[-1])).nonzero().squeeze(-1)):
+        lines, own = range(done, int(counts[running].min())), slice(None) if len(running) == members else running
+        found, gradient = _sweep(scaled[own], inverse_margin[own], live[own], lines, seed, wants_gradient)
+        mass = torch.nn.functional.pad(mass, (0, len(lines)))
+        mass[own, done:] = found
+        if by_scaled is not None:
+            by_scaled[own] += gradient
+        if count is None and lines.stop < MAX_COUNT:
+            counts[own] *= 1 + is_imprecise(mass[own])
+
+    value = mass.sum(-1) / counts * possible
+    if by_scaled is None:
+        return value, counts, ()
+    by_normals = by_scaled * (inverse_margin / (2 * counts.unsqueeze(-1))).unsqueeze(-1)
+    return value, counts, (by_normals, -(by_normals * scaled).sum(-1))
+
+
+def _sweep(
+    scaled: Tensor, inverse_margin: Tensor, live: Tensor, lines: range, seed: int, wants_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    """Each member's mass on these lines, and if wanted the gradient of twice its total in the scaled normals."""
+    members, _, rank = scaled.shape
     tail = ChiTail(live.sum(-1).clamp_min(1).view(-1, 1, 1) / 2)
     exits, entries = _Walls(scaled, inverse_margin > 0), _Walls(scaled, inverse_margin < 0)
-
-    counts = torch.as_tensor(FIRST_COUNT if count is None else count, device=margin.device).expand(members).clone()
-    fewest, most = int(counts.min()), int(counts.max())
-    entries_at_once = _CPU_ENTRIES if normals.is_cpu else _GPU_ENTRIES
-    chunk = min(FIRST_COUNT, 2 ** max(5, (entries_at_once // (members * rank)).bit_length()))
-    by_scaled = torch.zeros_like(scaled) if wants_gradient else None
-    pieces, done = [], 0
-    while done < most:
-        size = min(chunk, most - done)
+    entries_at_once = _CPU_ENTRIES if scaled.is_cpu else _GPU_ENTRIES
+    chunk = 2 ** max(5, (entries_at_once // (members * rank)).bit_length())
+    pieces, done, gradient = [], lines.start, scaled.new_zeros(scaled.shape if wants_gradient else 0)
+    while done < lines.stop:
         offset = done % FIRST_COUNT
-        directions = normal_directions(FIRST_COUNT, rank, seed, done - offset, normals.device)[offset : offset + size]
+        size = min(chunk, lines.stop - done, FIRST_COUNT - offset)
+        directions = normal_directions(FIRST_COUNT, rank, seed, done - offset, scaled.device)[offset : offset + size]
         half_square_length = (live @ directions.square().T).unsqueeze(1) / 2
         leaving = exits.cross(directions, half_square_length, tail, first=True)
         entering = entries.cross(directions, half_square_length, tail, first=False)
         mass = (entering.mass_beyond - leaving.mass_beyond).expand(members, 2, size)
         counted = mass > 0
-        if done + size > fewest:
-            counted &= torch.arange(done, done + size, device=counts.device) < counts.view(-1, 1, 1)
         pieces.append((mass * counted).mean(1))
-        if by_scaled is not None:
-            leaving.add_gradient(by_scaled, -1.0 * counted, directions)
-            entering.add_gradient(by_scaled, counted, directions)
+        if wants_gradient:
+            leaving.add_gradient(gradient, -1.0 * counted, directions)
+            entering.add_gradient(gradient, counted, directions)
         done += size
-        if count is None and done == most < MAX_COUNT:
-            counts[(counts == done) & is_imprecise(torch.cat(pieces, -1))] *= 2
-            most = int(counts.max())
-
-    value = torch.cat(pieces, -1).sum(-1) / counts * possible
-    if by_scaled is None:
-        return value, counts, ()
-    by_normals = by_scaled * (inverse_margin / (2 * counts.unsqueeze(-1))).unsqueeze(-1)
-    return value, counts, (by_normals, -(by_normals * scaled).sum(-1))
+    return torch.cat(pieces, -1), gradient
 
 
 def is_imprecise(mass: Tensor) -> Tensor:

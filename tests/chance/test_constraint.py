@@ -234,6 +234,15 @@ def test_units_do_not_matter(x_scale, x_shift, y_scale, y_shift):
     assert probability(x_scale, x_shift, y_scale, y_shift) == pytest.approx(probability(1, 0, 1, 0), abs=0.003)
 
 
+@pytest.mark.parametrize("joint", [True, False])
+def test_verify_gives_each_member_of_a_batch_the_draws_that_it_gets_alone(joint):
+    x, targets = grid(12), grid(12) + 0.1 * normal(5, 12)
+    chance = ChanceConstraint([Increasing(), Bounded(0, 1.1)], points=grid(8), joint=joint)
+    alone = torch.stack([chance.verify(make_gp(x, y, noise=0.01)).value for y in targets])
+    together = chance.verify(make_gp(x, targets, batch=(5,), noise=0.01)).value
+    assert together.tolist() == pytest.approx(alone.tolist(), abs=3e-5) and alone.std() > 0.01
+
+
 def test_float32_gives_the_float64_answer_and_gradient():
     double, single = steep_bowl(), steep_bowl().float()
     values = [ChanceConstraint(Convex(), (0, 1)).probability(model) for model in (double, single)]

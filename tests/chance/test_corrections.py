@@ -194,6 +194,13 @@ def test_more_rows_than_walls(monkeypatch):
     assert_at_level(drawn_probability(corrected, points, lambda f: f >= 0, 30_000), 0.95)
 
 
+def test_plain_draws_have_the_last_word_when_a_domain_runs_out_of_walls(monkeypatch):
+    monkeypatch.setattr(refinement, "_WALLS_ON_A_LINE", 60)
+    model = make_gp(grid(5), torch.zeros(5, dtype=F64), kernel=1.5, lengthscale=0.1, noise=0.1)
+    corrected = correct_posterior(model, ChanceConstraint(Bounded(0), (0, 1)))
+    assert_at_level(drawn_probability(corrected, grid(1000), lambda f: f >= 0, 30_000), 0.95)
+
+
 @CORRECTIONS
 def test_hundreds_of_independent_points_share_the_risk_equally(correct):
     model = make_gp(grid(1, 5), grid(1), kernel=0.5, lengthscale=1e-5, outputscale=1)
