@@ -111,13 +111,13 @@ class Calibration:
 
     def _keep_each(self, margin: float) -> Tensor:
         """A pointwise level needs no draws. Its distance is adjusted only for rows that are near both their limits."""
-        aim = self._level + margin + self._error / 50
+        aim = min(self._level + margin + self._error / 50, 1 - 1e-9)
         self._least = ndtri(torch.full_like(self._exponent, aim))
         best = torch.zeros_like(self._least)
-        for _ in range(2 * _ADDITIONS):
-            added = self._add_walls()
+        for number in range(2 * _ADDITIONS):
+            is_new = self._add_walls() or number == 0
             probability = self.current.margins.log_probability().amin(-1).exp()
-            if not added:
+            if not is_new:
                 is_short = self.members & (probability < aim - self._error / 50)
                 if not is_short.any() or (is_short & self._is_spent).any():
                     break

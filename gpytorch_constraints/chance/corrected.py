@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import saving
 from ..evaluation import exact_algebra
-from ..shapes import Shape, as_shapes
+from ..shapes import Bounded, Shape, as_shapes
 from .change import Change
 from .constraint import ChanceConstraint
 from .functionals import Functionals
@@ -131,12 +131,14 @@ class CorrectedGP(DerivedGP):
             state_dict: What `corrected.state_dict()` gave.
             model: A model of the same structure and on the same data, fitted or not. Its copy takes the saved
                 parameters, and it is left untouched.
-            shape_constraints: The shapes again, if any has a function as a limit.
+            shape_constraints: The shapes again, if any has a function as a limit. Predictions do not need them.
         """
         if missing := [name for name in (*_ENTRIES, "chance_constraint.specification") if name not in state_dict]:
             raise ValueError(f"This state_dict has no {missing[0]!r}; expected one from CorrectedGP.state_dict().")
         saving.check_version(state_dict["format_version"])
-        specification = load_specification(state_dict["chance_constraint.specification"], as_shapes(shape_constraints))
+        saved = state_dict["chance_constraint.specification"]
+        shapes = as_shapes(shape_constraints) or [Bounded(_unsaved, _unsaved)] * len(saving.decode(saved)["shapes"])
+        specification = load_specification(saved, shapes)
         corrected = cls(model, specification, _as_correction(state_dict, describe(model).anchors.device))
         try:
             corrected.load_state_dict(state_dict)
@@ -192,6 +194,10 @@ class CorrectedGP(DerivedGP):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_posteriors": None}
+
+
+def _unsaved(x: Tensor) -> Tensor:
+    raise ValueError("This limit was a function, and so was not saved. Pass shape_constraints to from_state_dict.")
 
 
 def _as_tensors(correction: Correction) -> dict[str, Tensor]:

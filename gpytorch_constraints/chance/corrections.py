@@ -8,7 +8,7 @@ from ..fitting.result import summarise
 from .constraint import ChanceConstraint, check_constraint
 from .corrected import CorrectedGP
 from .posterior import describe
-from .prediction import frozen_posterior
+from .prediction import constants, frozen_posterior
 from .refinement import find_correction
 
 
@@ -64,7 +64,7 @@ def correct_posterior(model: Any, chance_constraint: ChanceConstraint) -> Correc
 def _correct(model: Any, chance_constraint: ChanceConstraint, *, shrink: bool) -> CorrectedGP:
     check_constraint(chance_constraint, describe(model).anchors.shape[-1])
     specification, posterior = chance_constraint._specification, frozen_posterior(model)
-    with exact_algebra():
+    with constants(), exact_algebra():
         correction, failed = find_correction(posterior, specification, shrink=shrink)
     if failed.any():
         best = correction.probability

@@ -47,6 +47,8 @@ class LinearInverseGP(DataHoldingGP):
         True
     """
 
+    _prediction: "_Prediction"
+
     def __init__(
         self,
         grid: Any,
@@ -118,7 +120,7 @@ class LinearInverseGP(DataHoldingGP):
         return self._observation_map(values.unsqueeze(-1)).squeeze(-1)
 
     def _clear_cache(self) -> None:
-        self._prediction: _Prediction = _Prediction()
+        self._prediction = _Prediction()
 
     def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
         """Replace the grid or the data. They must still fit the operator."""

@@ -4,6 +4,7 @@ GPyTorch's own prediction path cannot serve during training: it caches, and drop
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.models import ApproximateGP, ExactGP
 from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import LowRankRootAddedDiagLinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..errors import NonFiniteError
@@ -130,9 +132,7 @@ class Posterior:
         if not isinstance(noisy, LowRankRootAddedDiagLinearOperator):
             noisy = to_linear_operator(noisy.to_dense())
         self._residual = (targets.flatten(-len(prior.event_shape)) - mean).unsqueeze(-1)
-        # The operator's own solve has the cheaper backward pass, but factors the matrix anew at every call.
-        keeps_factor = not (noisy.requires_grad or isinstance(noisy, LowRankRootAddedDiagLinearOperator))
-        self._noisy, self._factor = noisy, noisy.cholesky().to_dense() if keeps_factor else None
+        self._noisy, self._is_constant = noisy, not noisy.requires_grad
         return torch.broadcast_shapes(self._residual.shape[:-2], noisy.batch_shape)
 
     def moments(self, rows: Functionals) -> Moments:
@@ -258,8 +258,20 @@ class Posterior:
             self._noisy.batch_shape,
         )
 
+    @property
+    def _factor(self) -> Tensor | None:
+        """The Cholesky factor, unless the operator's own solve is better: it has the cheaper backward pass."""
+        if isinstance(self._noisy, LowRankRootAddedDiagLinearOperator):
+            return None
+        return self._kept_factor if self._is_constant or not torch.is_grad_enabled() else None
+
+    @functools.cached_property
+    def _kept_factor(self) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            return psd_safe_cholesky(self._noisy.to_dense())
+
     def _half_solve(self, columns: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(self._factor, columns, upper=False)
+        return torch.linalg.solve_triangular(self._kept_factor, columns, upper=False)
 
     def _entries(self, rows: Functionals) -> tuple[Tensor, Tensor]:
         """The weight and the column of each entry, in the layout and units of the model's own output."""

@@ -1,6 +1,7 @@
 """Find a correction. On a domain, add rows to its pool until fresh points show little that the pool misses."""
 
 import math
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
@@ -85,29 +86,46 @@ class _Refinement:
     ) -> None:
         self._posterior, self._requirement, self._specification = posterior, requirement, specification
         self._shrink, self._calibration, self._rows, self._steps = shrink, calibration, rows, steps
-        self._fresh, self._exponent = rows, torch.ones_like(calibration.probability)
+        self._fresh, self._least_fresh, self._exponent = rows, 1.0, torch.ones_like(calibration.probability)
 
     def run(self) -> tuple[Calibration, Tensor]:
         """The search on the last pool, and the spacing of the finest points examined."""
-        joint = self._specification.joint
-        margin = (0.7 if joint else 0.3) * final_error(self._specification.level)  # for what lies between the points
-        final, finals = not joint, 0
-        for number in range(_ROUNDS + 3):
-            before = self._calibration.current.margins
-            self._calibration.run(self._exponent, margin=margin, final=final)
-            finals += final and joint
-            # The exponent was found before this run, and holds as long as the run has changed little.
-            is_settled = final and joint and (finals > 1 or _moved(before, self._calibration.current.margins) < 0.25)
-            is_crowded = self._calibration.thinnings > 0
-            if is_settled or (final and is_crowded) or self._calibration.is_out_of_reach.any():
-                break
-            has_grown = self._survey(number, may_grow=number < _ROUNDS)
-            if not has_grown and not joint:
-                break
-            final, finals = not joint or not has_grown, 0 if has_grown else finals
-        if joint and self._calibration.thinnings:
-            self._confirm(margin)
+        error = final_error(self._specification.level)  # a share of it is a margin for what lies between the points
+        if self._specification.joint:
+            self._refine_joint(0.7 * error)
+        else:
+            self._refine_pointwise(0.3 * error)
         return self._calibration, design.resolution(self._requirement, self._fresh)
+
+    def _refine_joint(self, margin: float) -> None:
+        final, finals = False, 0
+        for number in range(_ROUNDS + 3):
+            calibration, before = self._calibration, self._calibration.current.margins
+            calibration.run(self._exponent, margin=margin, final=final)
+            finals += final
+            # The exponent was found before this run, and holds as long as the run has changed little.
+            is_settled = finals > 1 or calibration.thinnings > 0 or _moved(before, calibration.current.margins) < 0.25
+            if (final and is_settled) or calibration.is_out_of_reach.any():
+                break
+            final = not self._survey(number)
+            finals *= final
+        if self._calibration.thinnings:
+            self._confirm(margin)
+
+    def _refine_pointwise(self, margin: float) -> None:
+        for number in range(_ROUNDS + 2):
+            calibration = self._calibration
+            calibration.run(self._exponent, margin=margin, final=True)
+            if calibration.is_out_of_reach.any():
+                return
+            self._survey(number)
+            if self._calibration is calibration:
+                break
+        # If the rows ran out before the lowest place was found, they make up for it by keeping further off.
+        level, normal = self._specification.level, NormalDist()
+        if self._least_fresh < level - margin:
+            distance = 2 * normal.inv_cdf(level + margin) - normal.inv_cdf(max(1e-3 * level, self._least_fresh))
+            calibration.run(self._exponent, margin=normal.cdf(distance) - level, final=True)
 
     def _confirm(self, margin: float) -> None:
         """Where the walls ran out the exponent is a rough guide, so plain draws on finer points have the last word."""
@@ -134,7 +152,7 @@ class _Refinement:
         calibration = self._calibration
         return ChangedPosterior(self._posterior, calibration.pool.change(calibration.walls, calibration.solution))
 
-    def _survey(self, number: int, *, may_grow: bool) -> bool:
+    def _survey(self, number: int) -> bool:
         """Look at fresh rows. Add some to the pool and return true, or else let the exponent account for them."""
         posterior, requirement, calibration, rows = self._posterior, self._requirement, self._calibration, self._rows
         level, joint, pool = self._specification.level, self._specification.joint, calibration.pool
@@ -144,13 +162,14 @@ class _Refinement:
         self._fresh = fresh = design.fine_rows(requirement, posterior.anchors, rows, current.margins, seed, times)
         candidates = requirement.functionals(fresh, self._steps, linear=False)
         margins = separate_margins(changed, candidates, *requirement.limits(fresh, pool.batch_shape, linear=False))
+        self._least_fresh = math.exp(margins.log_probability().min())
 
         kept, most = (
             self._worth_keeping(),
             min(2 * _most_walls(requirement), math.isqrt(_MOST_ENTRIES // len(self._exponent))),
         )
         room = min(max(48, len(rows.family)), most - len(kept.family))
-        room = room if may_grow and room > len(kept.family) // 8 and len(rows.family) < 0.9 * most else 0
+        room = room if number < _ROUNDS and room > len(kept.family) // 8 and len(rows.family) < 0.9 * most else 0
         additions = _dips(current.margins, margins, 0.3 if joint else 3e-3, room, seed)
         if joint and not len(additions):
             # The exponent may account for about 0.005 of probability: the more, the costlier another round is.

@@ -127,10 +127,8 @@ def _correlation(posterior: Posterior, rows: Functionals, lower: Tensor, upper: 
         part = rows[everything[own]]
         correlation[..., own, own] = joint_margins(posterior, part, lower[..., own], upper[..., own])[1]
         if start:
-            strip = (
-                posterior.cross_covariance(part, rows[everything[earlier]])
-                / sd[..., own, None]
-                / sd[..., None, earlier]
-            )
+            # The part goes second, because that side is solved against the data.
+            strip = posterior.cross_covariance(rows[everything[earlier]], part).mT
+            strip = strip / sd[..., own, None] / sd[..., None, earlier]
             correlation[..., own, earlier], correlation[..., earlier, own] = strip, strip.mT
     return correlation

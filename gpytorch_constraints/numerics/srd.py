@@ -183,7 +183,7 @@ def _sweep(
     members, _, rank = scaled.shape
     tail = ChiTail(live.sum(-1).clamp_min(1).view(-1, 1, 1) / 2)
     exits, entries = _Walls(scaled, inverse_margin > 0), _Walls(scaled, inverse_margin < 0)
-    entries_at_once = _CPU_ENTRIES if scaled.is_cpu else _GPU_ENTRIES
+    entries_at_once = _CPU_ENTRIES // 2 if scaled.is_cpu else _GPU_ENTRIES
     chunk = 2 ** max(5, (entries_at_once // (members * rank)).bit_length())
     pieces, done, gradient = [], lines.start, scaled.new_zeros(scaled.shape if wants_gradient else 0)
     while done < lines.stop:

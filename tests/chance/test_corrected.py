@@ -197,6 +197,15 @@ def test_loading_refuses_what_does_not_belong(edit, model, message):
         CorrectedGP.from_state_dict(state, model())
 
 
+def test_a_function_as_a_limit_is_needed_only_by_the_constraint():
+    with torch.inference_mode():
+        corrected = correct_mean(sine_gp(), ChanceConstraint(Bounded(lambda x: x[..., 0]), points=grid(5)))
+    loaded, x = CorrectedGP.from_state_dict(corrected.state_dict(), sine_gp()), grid(3).requires_grad_()
+    assert_close(*(torch.autograd.grad(model(x).mean.sum(), x) for model in (loaded, corrected)))
+    with pytest.raises(ValueError, match="Pass shape_constraints"):
+        loaded.chance_constraint.probability(loaded)
+
+
 def test_dtypes_and_bad_points():
     single = correct_mean(make_gp(X.float(), Y.float(), noise=0.01), ChanceConstraint(Bounded(0), points=grid(5)))
     before = single(X).mean

@@ -179,6 +179,15 @@ def test_pointwise_on_a_domain(correct):
     assert torch.special.ndtr(found.mean / found.stddev).min() == pytest.approx(0.95, abs=1e-3)
 
 
+@pytest.mark.parametrize("rounds", [0, 9])
+def test_a_pointwise_slope_holds_between_the_rows_however_few_they_are(rounds, monkeypatch):
+    monkeypatch.setattr(refinement, "_ROUNDS", rounds)
+    model = sigmoid_gp(2.5, lengthscale=0.15)
+    found = correct_posterior(model, ChanceConstraint(Increasing(), (0, 1), joint=False))(grid(1500))
+    sd = found.covariance_matrix.diff(dim=0).diff(dim=1).diagonal().sqrt()
+    assert 0.945 <= torch.special.ndtr(found.mean.diff() / sd).min() <= 0.96
+
+
 def test_a_linear_inequality_and_a_region():
     shapes = [LinearInequality([0.1, 0.9], [1.0, -1.0], upper=0.1), Bounded(0, region=(0.6, 1))]
     corrected = correct_posterior(paper_gp(), ChanceConstraint(shapes, (0, 1)))
