@@ -4,6 +4,7 @@ GPyTorch's own prediction path cannot serve during training: it caches, and drop
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNorm
 from gpytorch.models import ApproximateGP, ExactGP
 from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import LowRankRootAddedDiagLinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..errors import NonFiniteError
@@ -130,9 +132,7 @@ class Posterior:
         if not isinstance(noisy, LowRankRootAddedDiagLinearOperator):
             noisy = to_linear_operator(noisy.to_dense())
         self._residual = (targets.flatten(-len(prior.event_shape)) - mean).unsqueeze(-1)
-        # The operator's own solve has the cheaper backward pass, but factors the matrix anew at every call.
-        keeps_factor = not (noisy.requires_grad or isinstance(noisy, LowRankRootAddedDiagLinearOperator))
-        self._noisy, self._factor = noisy, noisy.cholesky().to_dense() if keeps_factor else None
+        self._noisy, self._is_constant = noisy, not noisy.requires_grad
         return torch.broadcast_shapes(self._residual.shape[:-2], noisy.batch_shape)
 
     def moments(self, rows: Functionals) -> Moments:
@@ -161,6 +161,7 @@ class Posterior:
 
     def covariance_with(self, known: Functionals, weights: Tensor) -> Callable[[Functionals], Tensor]:
         """The function `rows -> cross_covariance(rows, known) @ weights`, with all the work on `known` done once."""
+        rank = max(len(self.batch_shape) + 2, weights.ndim, known.sites.ndim)
         weight, column = self._entries(known)
         terms = weight.unsqueeze(-1) * (weights.unsqueeze(-3) if self._outputs_in_batch else weights)[..., known.row, :]
         by_site = terms.new_zeros(*terms.shape[:-2], known.sites.shape[-2] * self._tasks, terms.shape[-1])
@@ -172,13 +173,21 @@ class Posterior:
             by_datum = -self._solve(from_data)
 
         def covariance(rows: Functionals) -> Tensor:
+            # Further batches of sites go in as more sites, or the known ones would be copied for each.
+            sites, leading = rows.sites, rows.sites.shape[: max(0, rows.sites.ndim - rank)]
+            if leading:
+                sites = sites.flatten(0, len(leading) - 1).movedim(0, -3).flatten(-3, -2)
             with gpytorch.settings.sgpr_diagonal_correction(False):
-                _, _, joint, start = self._joint(concatenate_points([known.sites, rows.sites]))
+                _, _, joint, start = self._joint(concatenate_points([known.sites, sites]))
                 end = start + by_site.shape[-2]
-                block = rows.apply(*self._entries(rows), joint[..., end:, :end].to_dense())
+                block = joint[..., end:, :end].to_dense()
+            block = block if leading else rows.apply(*self._entries(rows), block)
             result = block[..., start:] @ by_site
             if self._exact:
                 result = result + self._observed(block[..., :start]) @ by_datum
+            if leading:
+                result = result.unflatten(-2, (leading.numel(), -1)).movedim(-3, 0).unflatten(0, leading)
+                result = rows.apply(*self._entries(rows), result)
             return result.sum(-3) if self._outputs_in_batch else result
 
         return covariance
@@ -249,8 +258,20 @@ class Posterior:
             self._noisy.batch_shape,
         )
 
+    @property
+    def _factor(self) -> Tensor | None:
+        """The Cholesky factor, unless the operator's own solve is better: it has the cheaper backward pass."""
+        if isinstance(self._noisy, LowRankRootAddedDiagLinearOperator):
+            return None
+        return self._kept_factor if self._is_constant or not torch.is_grad_enabled() else None
+
+    @functools.cached_property
+    def _kept_factor(self) -> Tensor:
+        with torch.inference_mode(False), torch.no_grad():
+            return psd_safe_cholesky(self._noisy.to_dense())
+
     def _half_solve(self, columns: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(self._factor, columns, upper=False)
+        return torch.linalg.solve_triangular(self._kept_factor, columns, upper=False)
 
     def _entries(self, rows: Functionals) -> tuple[Tensor, Tensor]:
         """The weight and the column of each entry, in the layout and units of the model's own output."""
