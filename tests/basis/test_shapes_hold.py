@@ -81,12 +81,23 @@ def test_many_blocks_match_the_dense_answer():
     assert_close(model(x).mode, dense_mode(model, rows, np.r_[np.zeros(600), -2], x), atol=1e-6, rtol=0)
 
 
-def test_bounds_on_many_blocks_are_the_same_in_both_forms(monkeypatch):
+def test_a_batch_of_bounded_sums_has_one_mode_gradient_and_mean_in_both_forms(monkeypatch):
     x, basis = uniform(40, 30), HatBasis.uniform(unit_box(30), 10, blocks=[[i] for i in range(30)])
-    y, shapes = torch.sin(6 * x).sum(-1), [Bounded(-2, 3), Increasing(3)]
-    structured = fixed_model(x, y, basis, shapes)(x).mode
+    y, weights = torch.sin(6 * x).sum(-1).expand(2, -1).clone().requires_grad_(), torch.randn(2, 40)
+    upper = torch.tensor([9.0, torch.inf], dtype=torch.float64, requires_grad=True)
+
+    def results():
+        model = fixed_model(x, y, basis, [Bounded(-9, upper), Increasing(3)], noise=0.3, lengthscale=1.0, num_draws=200)
+        posterior, parameter = model(x), model.covar_module[3].base_kernel.raw_lengthscale
+        gradients = torch.autograd.grad((posterior.mode * weights).sum(), [y, upper, parameter])
+        return posterior.mode, *gradients, posterior
+
+    *structured, first = results()
     monkeypatch.setattr("gpytorch_constraints.basis.mode._FEW_FUNCTIONS", 1000)
-    assert_close(structured, fixed_model(x, y, basis, shapes)(x).mode, atol=1e-7, rtol=0)
+    *dense, second = results()
+    assert_close(structured, dense, atol=1e-6, rtol=0)
+    assert dense[2][0] != 0 and dense[2][1] == 0
+    assert ((first.mean - second.mean) / second.stddev).abs().max() < 0.5
 
 
 @pytest.mark.parametrize("degree", [1, 3])
