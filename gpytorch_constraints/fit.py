@@ -59,6 +59,7 @@ def fit_mll(
     max_iterations = as_integer(max_iterations, "max_iterations", 1)
     plain, chance = _split(mll)
     with (
+        torch.inference_mode(False),
         restored_on_failure(mll),
         torch.enable_grad(),
         tqdm(delay=_QUIET_SECONDS, disable=not progress, leave=False, unit=" steps") as bar,

@@ -66,3 +66,17 @@ def in_box(points: Tensor, box: Tensor) -> Tensor:
     # A point typed as 0.3 in float32 belongs to a region that ends at 0.3 in float64.
     rounded = box.float().double()
     return (((points >= box[0]) | (points == rounded[0])) & ((points <= box[1]) | (points == rounded[1]))).all(-1)
+
+
+def limit_batch_shapes(shapes: Sequence[sh.Shape]) -> set[torch.Size]:
+    """The batch shapes of the limits that are tensors."""
+    return {
+        limit.shape[:-1] if isinstance(shape, sh.LinearInequality) else limit.shape
+        for shape in shapes
+        for limit in (getattr(shape, "lower", None), getattr(shape, "upper", None))
+        if isinstance(limit, Tensor)
+    }
+
+
+def has_varying_limit(shape: sh.Shape) -> bool:
+    return any(callable(getattr(shape, side, None)) for side in ("lower", "upper"))

@@ -9,11 +9,13 @@ import numpy as np
 import scipy.stats
 import torch
 
+from .basis.maxmod.start import search_domain
 from .basis.posterior import ConstrainedPosterior, constant_bounds
 from .basis.selection import select_model
 from .errors import needs_extra
 from .evaluation import seeded
-from .inputs import as_box, as_fraction, as_integer
+from .inputs import as_fraction, as_integer
+from .limits import has_varying_limit
 from .shapes import Bounded, Decreasing, Increasing, Shape, as_shapes, select
 
 with needs_extra("sklearn"):
@@ -34,7 +36,8 @@ class ShapeConstrainedRegressor(RegressorMixin, BaseEstimator):
 
     Args:
         shape_constraints: One shape or several. With a DataFrame, `dim` may be a column's name.
-        domain: `2 x d`: the lower row, then the upper row. The default is the range of the training data.
+        domain: `2 x d`: the lower row, then the upper row. The default is the range of the training data, and of any
+            points that the shapes name.
         random_state: Fixes the draws behind intervals and samples. With None, only `sample_y` is random.
 
     Attributes:
@@ -55,12 +58,14 @@ class ShapeConstrainedRegressor(RegressorMixin, BaseEstimator):
         self.domain = domain
         self.random_state = random_state
 
+    @torch.inference_mode(False)
     def fit(self, X: Any, y: Any) -> "ShapeConstrainedRegressor":
         """Fit to `n x d` inputs and n targets."""
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True, copy=True)
         names = list(getattr(self, "feature_names_in_", ()))
         shapes = [_by_position(shape, names) for shape in as_shapes(self.shape_constraints)]
-        self.domain_ = np.stack([X.min(0), X.max(0)]) if self.domain is None else _checked_domain(self.domain, X)
+        self.domain_ = search_domain(torch.from_numpy(X), shapes, self.domain).double().cpu().numpy()
+        _check_inside(X, self.domain_)
         self.X_train_, self.y_train_ = X, np.array(y, dtype=np.float64)
         self._stretches = _stretches(X, self.domain_, shapes)
         seed = 0 if self.random_state is None else int(check_random_state(self.random_state).randint(2**31 - 1))
@@ -80,13 +85,15 @@ class ShapeConstrainedRegressor(RegressorMixin, BaseEstimator):
         So they are widened, as in linear regression. Without `noise`, this gives the function's own quantiles.
         """
         tail = (1 - as_fraction(coverage, "coverage", 0.95)) / 2
-        lower, middle, upper = self._posterior(X, noise).quantile([tail, 0.5, 1 - tail]).numpy()
+        posterior = self._posterior(X, self._noise() if noise else False)
+        lower, middle, upper = posterior.quantile([tail, 0.5, 1 - tail]).numpy()
         if noise:
             rows = len(self.y_train_)
             fitted = min(3 + 1.5 * sum(map(len, self.model_.basis.blocks)), rows / 2)  # hyperparameters, in effect
             factor = scipy.stats.t.ppf(tail, rows - fitted) / scipy.stats.norm.ppf(tail)
             factor *= math.sqrt((rows + fitted) / (rows - fitted))
             lower, upper = (middle + factor * (end - middle) for end in (lower, upper))
+            lower, upper = np.minimum(lower, posterior.mode.numpy()), np.maximum(upper, posterior.mode.numpy())
         bounds = constant_bounds(self.model_.shape_constraints)
         return lower.clip(*bounds), upper.clip(*bounds)
 
@@ -97,10 +104,16 @@ class ShapeConstrainedRegressor(RegressorMixin, BaseEstimator):
         with seeded(int(generator.randint(2**31 - 1)), torch.device("cpu")):
             return posterior.sample((count,)).T.numpy()
 
-    def _posterior(self, X: Any, noise: bool = False) -> ConstrainedPosterior:
+    def _noise(self) -> torch.Tensor:
+        """The fitted noise ignores the shapes. Where they keep the model from the data, its residuals say more."""
+        check_is_fitted(self, "model_")
+        residuals = self.model_(*self.model_.train_inputs).mean - self.model_.train_targets
+        return self.model_.likelihood.noise.maximum(residuals.square().mean())
+
+    def _posterior(self, X: Any, noise: Any = False) -> ConstrainedPosterior:
         check_is_fitted(self, "model_")
         X = validate_data(self, X, dtype=np.float64, reset=False)
-        return self.model_(self._inputs(X), observation_noise=bool(noise))
+        return self.model_(self._inputs(X), observation_noise=noise)
 
     def _inputs(self, X: np.ndarray) -> torch.Tensor:
         X = X.clip(*self.domain_)
@@ -124,10 +137,7 @@ def _by_position(shape: Shape, names: list[str]) -> Shape:
     return dataclasses.replace(shape, **positions)
 
 
-def _checked_domain(domain: Any, X: np.ndarray) -> np.ndarray:
-    box = as_box(domain, "domain").double().cpu().numpy()
-    if box.shape[1] != X.shape[1]:
-        raise ValueError(f"domain has shape {box.shape}; expected 2 x {X.shape[1]}, one column per input.")
+def _check_inside(X: np.ndarray, box: np.ndarray) -> None:
     rounding = 1e-6 * (box[1] - box[0]) + 1e-15 * abs(box).max(0)
     outside = (box[0] - rounding > X) | (box[1] + rounding < X)
     if outside.any():
@@ -136,7 +146,6 @@ def _checked_domain(domain: Any, X: np.ndarray) -> np.ndarray:
             f"X has {X[row, column]:g} in row {row}, column {column}, outside the domain's {box[:, column].tolist()}. "
             "Widen the domain, or leave it out."
         )
-    return box
 
 
 def _stretched(values: np.ndarray, ends: np.ndarray, stretch: float) -> np.ndarray:
@@ -149,8 +158,11 @@ def _stretches(X: np.ndarray, domain: np.ndarray, shapes: Sequence[Shape]) -> di
     """For each skewed input, the stretch that evens it out. Only monotonicity and plain bounds survive one."""
     fixed: set[int] = set()
     for shape in shapes:
-        varies = any(callable(getattr(shape, side, None)) for side in ("lower", "upper"))
-        if varies or shape.region is not None or not (hasattr(shape, "dim") or isinstance(shape, Bounded)):
+        if (
+            has_varying_limit(shape)
+            or shape.region is not None
+            or not (hasattr(shape, "dim") or isinstance(shape, Bounded))
+        ):
             return {}
         if not isinstance(shape, Bounded | Increasing | Decreasing):
             fixed.update(select(shape, "dim", X.shape[1]))

@@ -81,6 +81,30 @@ def test_curvature_and_slope_are_in_the_users_units_for_a_skewed_input():
     assert np.diff(slopes).max() < 1e-9 and slopes.max() == pytest.approx(0.1)
 
 
+def test_a_limit_that_varies_sharply_is_followed():
+    def bump(x):
+        return torch.exp(-(((x[..., 1] - 0.43) / 0.05) ** 2))
+
+    X, test = np.random.default_rng(0).random((2, 200, 3))
+    fit = ShapeConstrainedRegressor(Bounded(lower=bump), domain=[[0] * 3, [1] * 3]).fit(X, 0.3 * X[:, 0])
+    assert (fit.predict(test) - bump(torch.from_numpy(test)).numpy()).min() > -2e-3
+
+
+def test_the_default_domain_reaches_the_shapes_and_a_peak_gets_a_knot():
+    x = np.linspace(0.2, 0.9, 30)[:, None]
+    shapes = [Increasing(region=(0, 0.5)), Decreasing(region=(0.5, 1)), Bounded(0, 0, region=(0, 0))]
+    with torch.inference_mode():
+        fit = ShapeConstrainedRegressor(shapes).fit(x, np.sin(np.pi * x[:, 0]))
+    assert fit.predict([[0], [0.5]]) == pytest.approx([0, 1], abs=1e-3) and 0.5 in fit.model_.basis.knots[0]
+
+
+def test_intervals_cover_a_target_that_the_shapes_keep_the_model_from():
+    X, test = np.random.default_rng(0).random((2, 60, 2))
+    fit = ShapeConstrainedRegressor([Increasing(), Concave([0, 1])]).fit(X, X.prod(-1) ** 2)
+    lower, upper = fit.predict_interval(test)
+    assert ((lower <= test.prod(-1) ** 2) & (test.prod(-1) ** 2 <= upper)).mean() > 0.8
+
+
 def test_pipelines_and_cross_validation():
     X, y, _ = table(90)
     pipeline = make_pipeline(StandardScaler(), ShapeConstrainedRegressor([Increasing(0), Decreasing(1)]))

@@ -45,12 +45,16 @@ def as_variances(value: Any, name: str, count: int) -> Tensor:
     return variances.expand(*variances.shape[:-1], count)
 
 
+def known_noise(noise: Any, count: int, data: Data) -> Tensor:
+    least = (_LEAST_KNOWN_NOISE * data.scale.square()).unsqueeze(-1)
+    return as_variances(noise, "noise", count).to(least).maximum(least)
+
+
 def checked_likelihood(likelihood: Any, noise: Any, data: Data) -> _GaussianLikelihoodBase:
     if noise is not None:
         if likelihood is not None:
             raise ValueError("Both noise and likelihood were given; expected at most one, since noise makes its own.")
-        least = (_LEAST_KNOWN_NOISE * data.scale.square()).unsqueeze(-1)
-        return defaults.fixed_likelihood(as_variances(noise, "noise", data.y.shape[-1]).to(least).maximum(least))
+        return defaults.fixed_likelihood(known_noise(noise, data.y.shape[-1], data))
     if likelihood is None:
         return defaults.default_likelihood(data)
     if not isinstance(likelihood, _GaussianLikelihoodBase) or isinstance(likelihood, MultitaskGaussianLikelihood):

@@ -18,6 +18,8 @@ _NOISE_SPREAD = 4.0  # the prior sd of its log: enough to stop a few noisy rows 
 class InUnits(Interval):
     """`origin + unit * raw`, or if `positive`, `origin + unit * exp(raw)`."""
 
+    raw_has_no_units = True  # so `fit_mll` optimises it as it is
+
     def __init__(self, origin: Tensor, unit: Tensor, *, positive: bool) -> None:
         super().__init__(0.0, math.inf)
         self.positive = positive
@@ -37,10 +39,19 @@ class InUnits(Interval):
         return f"InUnits(positive={self.positive})"
 
 
-def default_likelihood(data: Data) -> gpytorch.likelihoods.GaussianLikelihood:
+def noise_units(data: Data) -> InUnits:
     variance = data.scale.square().expand(data.batch_shape).unsqueeze(-1)
-    constraint = InUnits(_LEAST_NOISE * variance, _FIRST_NOISE * variance, positive=True)
-    likelihood = gpytorch.likelihoods.GaussianLikelihood(noise_constraint=constraint, batch_shape=data.batch_shape)
+    return InUnits(_LEAST_NOISE * variance, _FIRST_NOISE * variance, positive=True)
+
+
+def mean_units(data: Data) -> InUnits:
+    return InUnits(data.offset.expand(data.batch_shape), data.scale.expand(data.batch_shape), positive=False)
+
+
+def default_likelihood(data: Data) -> gpytorch.likelihoods.GaussianLikelihood:
+    likelihood = gpytorch.likelihoods.GaussianLikelihood(
+        noise_constraint=noise_units(data), batch_shape=data.batch_shape
+    )
     add_normal_prior(likelihood.noise_covar, "raw_noise", _NOISE_SPREAD)
     return likelihood
 
@@ -52,8 +63,7 @@ def fixed_likelihood(noise: Tensor) -> gpytorch.likelihoods.FixedNoiseGaussianLi
 
 
 def default_mean(data: Data) -> gpytorch.means.ConstantMean:
-    constraint = InUnits(data.offset.expand(data.batch_shape), data.scale.expand(data.batch_shape), positive=False)
-    return gpytorch.means.ConstantMean(constant_constraint=constraint, batch_shape=data.batch_shape)
+    return gpytorch.means.ConstantMean(constant_constraint=mean_units(data), batch_shape=data.batch_shape)
 
 
 def add_normal_prior(module: gpytorch.Module, name: str, sd: float) -> None:

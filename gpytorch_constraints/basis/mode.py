@@ -51,9 +51,10 @@ def solve_mode(gaussian: Conditioned, rows: Rows, limits: Tensor, layer: QPLayer
                 is_structured = False  # the dense form is slower, but no noise is too small for it
                 continue
             except InfeasibleConstraintError as error:
+                where = str(error).partition(" is infeasible")[0].removeprefix("The QP")
                 raise InfeasibleConstraintError(
-                    "The shapes cannot all hold in this basis. Look for limits that exclude each other, such as a "
-                    f"slope too steep for the bounds, or add knots. {error}",
+                    f"The shapes cannot all hold in this basis{where}. Look for limits that exclude each other, such "
+                    "as a slope too steep for the bounds, or add knots.",
                     error.best_value,
                 ) from None
         shape = torch.broadcast_shapes(mode.coefficients.shape, (*limits.shape[:-1], 1))

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from .. import saving
 from ..evaluation import cacheable, scratch_state
 from ..inputs import as_integer, as_points, as_training_data, broadcast_shape
+from ..limits import limit_batch_shapes
 from ..numerics.qp.layer import QPLayer
 from ..shapes import Shape, as_shapes
 from . import checks, defaults, kernels
@@ -30,8 +31,9 @@ from .marginal import PriorCovariance, SplinePrior, variances_of
 from .pooled import PooledKernel
 from .posterior import ConstrainedPosterior, centred_blocks
 from .prior import Prior
+from .rebasing import rebase
 from .rows import Rows, Units
-from .saving import Structure
+from .saving import Structure, constructor_arguments
 from .solution import Problem, Solution
 
 _MODULES = ("likelihood", "mean_module", "covar_module")
@@ -121,7 +123,7 @@ class BasisGP(ExactGP):
         with torch.inference_mode(False):
             rows = Rows(basis, shapes, self._data.x.device)
         with torch.no_grad():
-            rows.limits(self._units())  # raises now if a limit does not suit the model
+            rows.limits(self._units(shapes))  # raises now if a limit does not suit the model
         self._basis, self._shapes, self._rows, self._options = basis, tuple(shapes), rows, options
         self._solutions: list[Solution] = []
 
@@ -136,6 +138,9 @@ class BasisGP(ExactGP):
     @property
     def batch_shape(self) -> torch.Size:
         """That of the data, the modules and the limits together."""
+        return self._units(self._shapes).batch_shape
+
+    def _prior_batch_shape(self) -> torch.Size:
         shapes = {self._data.batch_shape, *(getattr(m, "batch_shape", ()) for m in self.modules() if m is not self)}
         noise = getattr(self.likelihood.noise_covar, "noise", None)
         shapes.add(() if noise is None else noise.shape[:-1])
@@ -172,6 +177,7 @@ class BasisGP(ExactGP):
                 f"{tuple(old.y.shape)}. To change the number of rows, pass strict=False."
             )
         self._data = checks.checked_data(self.basis, x.to(old.x), y.to(old.y), old.sharded)
+        rebase(self, self._data)
 
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> "BasisGP":
         old = self._data
@@ -232,7 +238,7 @@ class BasisGP(ExactGP):
             return gpytorch.Module.__call__(self, held)
         if gpytorch.settings.prior_mode.on():
             return gpytorch.Module.__call__(self, x)
-        x = self._points(x)
+        x = self._points(x).clone()  # the posterior reads it later
         solution, mode = self._solve()
         noise = self._prediction_noise(observation_noise, x)
         return ConstrainedPosterior(solution, mode, x, self._data, noise, self._shapes)
@@ -257,9 +263,13 @@ class BasisGP(ExactGP):
     def get_fantasy_model(self, inputs: Any, targets: Any, **kwargs: Any) -> "BasisGP":
         """A copy with more rows, and the same hyperparameters. With fixed noise, pass theirs as `noise`."""
         x, y = as_training_data(inputs, targets)
-        model = copy.deepcopy(self)
-        model.likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
         old = self._data
+        model = copy.deepcopy(self, {id(part): part for part in (old, self._rows, self._shapes)})
+        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
+            if kwargs.get("noise") is None:
+                raise ValueError("This model has fixed noise. Pass the new rows' variances as noise=.")
+            noise = checks.known_noise(kwargs["noise"], y.shape[-1], old).to(old.y)
+            model.likelihood.noise_covar.noise = joined([self.likelihood.noise_covar.noise, noise])
         model.set_train_data(joined([old.x, x.to(old.x)], -2), joined([old.y, y.to(old.y)]), strict=False)
         return model
 
@@ -281,7 +291,7 @@ class BasisGP(ExactGP):
 
     def _prior(self) -> tuple[Prior, Tensor | None]:
         """The prior, and its mean if that is a constant. Call it in float64."""
-        groups, ones, parts = self._data.groups, (None,) * len(self.batch_shape), []
+        groups, ones, parts = self._data.groups, (None,) * len(self._prior_batch_shape()), []
         for group in groups:
             points = group.points()[(slice(None), *ones)]
             parts.append(checks.checked_prior(self.prior_at_knots(points, group.blocks), points))
@@ -293,8 +303,9 @@ class BasisGP(ExactGP):
         """The inputs' ranges, and the targets' mean and variance, from which `fit_mll` takes its starts."""
         return self._data.ranges(), self._data.offset, self._data.scale.square()
 
-    def _units(self) -> Units:
-        return Units(self.batch_shape, self._data.x.dtype, self._data.offset)
+    def _units(self, shapes: Sequence[Shape]) -> Units:
+        limits = {f"limit {number}": shape for number, shape in enumerate(limit_batch_shapes(shapes))}
+        return Units(broadcast_shape(model=self._prior_batch_shape(), **limits), self._data.x.dtype, self._data.offset)
 
     def _training_noise(self) -> Tensor:
         """`... x 1` or `... x n` variances."""
@@ -304,7 +315,7 @@ class BasisGP(ExactGP):
         return variances_of(covariance)
 
     def _prediction_noise(self, observation_noise: Any, x: Tensor) -> Tensor | None:
-        if not isinstance(observation_noise, bool | np.bool_):
+        if not isinstance(observation_noise, bool | np.bool_ | None):
             noise = checks.as_variances(observation_noise, "observation_noise", x.shape[-2]).to(x.device)
             return noise.double()
         if not observation_noise:
@@ -317,7 +328,9 @@ class BasisGP(ExactGP):
         data = self._fresh_data()
         with self._in_float64():
             prior = self._prior()[0]
-        return Problem(prior, data.observations(self._training_noise()), self._rows, self._rows.limits(self._units()))
+        return Problem(
+            prior, data.observations(self._training_noise()), self._rows, self._rows.limits(self._units(self._shapes))
+        )
 
     def _solve(self) -> tuple[Solution, Tensor]:
         """The solution, reused while nothing that determines it has changed, and the mode's coefficients."""
@@ -362,24 +375,14 @@ class BasisGP(ExactGP):
             state_dict: From `model.state_dict()`.
             shape_constraints: Needed only if a limit was a function: the shapes again, in their order.
             arguments: Each of `likelihood`, `mean_module` and `covar_module` that the saved model was given, built the
-                same way; their values are loaded. Also `sharded`, and any arguments of a subclass.
+                same way; their values are loaded. Any other option of the constructor, or of a subclass, also applies.
         """
-        if "structure" not in state_dict:
-            raise ValueError(f"This is not a BasisGP's state_dict: its keys are {list(state_dict)[:6]}.")
-        saving.check_version(state_dict["format_version"])
-        basis, shapes, _, custom = Structure.load(state_dict["structure"], as_shapes(shape_constraints))
-        missing = [name for name in custom if arguments.get(name) is None]
-        if "train_noise" in state_dict and arguments.get("likelihood") is None:
-            arguments["noise"] = state_dict["train_noise"]
-            if not any(key.startswith("likelihood.") for key in state_dict):
-                missing = [name for name in missing if name != "likelihood"]
-        if missing and cls is BasisGP:
-            raise ValueError(
-                f"The saved model was given its own {' and '.join(missing)}, and modules are not saved. Build the same "
-                f"again and pass it: from_state_dict(state_dict, {', '.join(f'{name}=...' for name in missing)})."
-            )
+        basis, shapes, options = constructor_arguments(
+            state_dict, as_shapes(shape_constraints), arguments, cls is BasisGP
+        )
         model = cls(state_dict["train_x"], state_dict["train_y"], basis, shapes, **arguments)
         model.load_state_dict(state_dict)
+        model._set_structure(basis, shapes, **options)
         return model.eval()
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gpytorch
 import torch
 from torch import Tensor, nn
 
+from ..inputs import as_tensor, broadcast_shape
 from .bases import BSplineBasis
 from .data import Data
 from .defaults import add_normal_prior
@@ -72,10 +73,31 @@ class PooledKernel(gpytorch.Module):
         """`... x d`, in the inputs' units, before warping."""
         return self.widths * _PIECES / self.scales()[0].sum(-1)
 
+    @lengthscale.setter
+    def lengthscale(self, value: Any) -> None:
+        self._rescale("lengthscale", value, 0, 3)
+
     @property
     def outputscale(self) -> Tensor:
         """`... x blocks`."""
         return self.scales()[1]
+
+    @outputscale.setter
+    def outputscale(self, value: Any) -> None:
+        self._rescale("outputscale", value, 1, 4)
+
+    @torch.no_grad()
+    def _rescale(self, name: str, value: Any, shared: int, own: int) -> None:
+        """The shared parameter takes the average change, and each one's own the rest."""
+        wanted, current = as_tensor(value, name).to(self.raw_scales), getattr(self, name)
+        if broadcast_shape(value=wanted.shape, current=current.shape) != current.shape or (wanted <= 0).any():
+            raise ValueError(
+                f"{name} is {value!r}; expected positive numbers that broadcast to {tuple(current.shape)}."
+            )
+        change = wanted.log() - current.log()
+        raw, spreads = self.raw_scales.split(self._sizes, -1), self.spreads.split(self._sizes)
+        raw[shared].add_(change.mean(-1, keepdim=True) / spreads[shared])
+        raw[own].add_((change - change.mean(-1, keepdim=True)) / spreads[own])
 
     def scales(self) -> tuple[Tensor, Tensor]:
         """`... x d x pieces` slopes, in lengthscales per width of the domain, and `... x blocks` variances."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..limits import has_varying_limit
 from ..shapes import Shape
 from .bases import BSplineBasis
 from .maxmod.interface import maxmod
@@ -38,7 +39,8 @@ def select_model(x: Tensor, y: Tensor, shapes: Sequence[Shape], domain: Tensor, 
     """A fitted model in eval mode, for `n x d` inputs and n targets."""
     rows = torch.from_numpy(np.random.default_rng(seed).permutation(len(x))[:_SEARCH_ROWS]).sort().values
     search = _Selection(x, y, shapes, domain, seed)
-    small = search if len(rows) == len(x) or x.shape[-1] == 1 else _Selection(x[rows], y[rows], shapes, domain, seed)
+    is_whole = len(rows) == len(x) or x.shape[-1] == 1 or any(map(has_varying_limit, shapes))
+    small = search if is_whole else _Selection(x[rows], y[rows], shapes, domain, seed)
     model = small.best()
     if small is not search:
         model = search.model(model.basis, model)
@@ -55,6 +57,8 @@ class _Selection:
         self.bar = tqdm(disable=True)
 
     def best(self) -> BasisGP:
+        if any(map(has_varying_limit, self._shapes)):  # only MaxMod places knots to follow such a limit
+            return self._searched()
         count, found = len(self._inputs), []
         sizes = dict.fromkeys(self._inputs, _SIZES[0] if count == 1 else _ADDITIVE_SIZE)
         additive = self._fit([[number] for number in self._inputs], sizes, starts=(0.7, 0.15))
@@ -65,10 +69,10 @@ class _Selection:
         found.insert(0, additive)
         if count > 2 or not additive:
             # It also finds what the shapes call for, and raises if they cannot hold.
-            result = maxmod(self._x, self._y, self._shapes, domain=self._domain, progress=False, seed=self._seed)
-            blocks = result.model.basis.blocks
+            searched = self._searched()
+            blocks = searched.basis.blocks
             sizes = {number: min(_ADDITIVE_SIZE, _most(len(block))) for block in blocks for number in block}
-            sparse = self._fit(blocks, sizes) or _Candidate(-math.inf, result.model)
+            sparse = self._fit(blocks, sizes) or _Candidate(-math.inf, searched)
             # Having been picked from many, these blocks flatter themselves.
             links = len(sizes) - len(blocks)
             cost = math.log(math.comb(self._x.shape[-1], len(sizes))) + links * math.log(max(2, len(sizes))) + 2
@@ -77,6 +81,9 @@ class _Selection:
                 linked = self._linked(None, list(sizes))
                 found.append(linked and linked._replace(evidence=linked.evidence - cost))
         return max((candidate for candidate in found if candidate), key=lambda own: own.evidence).model
+
+    def _searched(self) -> BasisGP:
+        return maxmod(self._x, self._y, self._shapes, domain=self._domain, progress=False, seed=self._seed).model
 
     def _linked(self, additive: BasisGP | None, inputs: list[int] | None = None) -> _Candidate | None:
         """One block of the inputs that matter most. A first, coarse fit says which of them need more functions."""
@@ -118,8 +125,16 @@ class _Selection:
             size = min(sizes.get(number, 2), 2 * len(points) - 2)
             degrees.append(1 if size <= 3 or not smooth else 2 if size <= 6 else 3)
             share = (points - lower) / ((upper - lower) or 1.0) + np.linspace(0, 1, len(points))
-            knots.append(np.unique(np.interp(np.linspace(0, 2, max(2, size + 1 - degrees[-1])), share, points)))
+            own = np.unique(np.interp(np.linspace(0, 2, max(2, size + 1 - degrees[-1])), share, points))
+            knots.append(self._through_edges(own, number))
         return BSplineBasis(knots, degree=degrees, blocks=blocks)
+
+    def _through_edges(self, knots: np.ndarray, number: int) -> np.ndarray:
+        """Put a knot where a region ends, or its shape would spill over. It replaces one that is close."""
+        regions = (shape.region for shape in self._shapes if shape.region and len(shape.region[0]) == len(self._values))
+        edges = np.array([row[number] for region in regions for row in region if knots[0] < row[number] < knots[-1]])
+        gaps = abs(knots[1:-1, None] - edges).min(-1, initial=np.inf)
+        return np.unique(np.r_[knots[[0, -1]], edges, knots[1:-1][gaps > (knots[2:] - knots[:-2]) / 4]])
 
     def model(self, basis: BSplineBasis, like: BasisGP | None) -> BasisGP:
         model = BasisGP(self._x, self._y, basis, self._shapes, seed=self._seed)

@@ -19,7 +19,8 @@ class TruncatedMLL(MarginalLogLikelihood):
     """`(log p(y) + log P(shapes | y) - log P(shapes)) / n`, with the stock MLL's priors on the hyperparameters.
 
     The stock MLL scores the data under all functions, and this under those that have the shapes. It is deterministic
-    and differentiable in the hyperparameters, and costs far more. It refuses equalities and bounds on a sum of blocks.
+    and differentiable in the hyperparameters, and costs far more. It refuses bounds on a sum of blocks, and
+    equalities, which include a cell that two regions force to be flat: put a knot where they meet.
 
     Args:
         mll: The `ExactMarginalLogLikelihood` of a `BasisGP`.
@@ -65,6 +66,7 @@ class TruncatedMLL(MarginalLogLikelihood):
         prior, observations, rows, limits = self.model._problem()
         if not len(rows):
             return value
+        value = value.expand(torch.broadcast_shapes(value.shape, limits.shape[:-1]))
         gaussian, logs = Conditioned(prior, observations), []
         for centre, root in ((gaussian.mean, gaussian.root), (prior.mean, gaussian.prior_root)):
             matrix, room = rows.in_coordinates(centre, root, limits)

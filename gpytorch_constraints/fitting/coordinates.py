@@ -45,7 +45,7 @@ class _Block:
         return self.constraint.lower_bound.double(), self.constraint.upper_bound.double()
 
     def _is_free(self) -> bool:
-        if self.constraint is None:
+        if self.constraint is None or hasattr(self.constraint, "raw_has_no_units"):
             return True
         sides = sum(bool(bound.isfinite().all()) for bound in self._bounds())
         return sides == 0 or (sides == 2 and self.constraint.enforced)  # a sigmoid's input is a good coordinate

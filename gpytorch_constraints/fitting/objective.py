@@ -8,6 +8,7 @@ from typing import Any
 
 import gpytorch
 import torch
+from gpytorch.likelihoods import HeteroskedasticNoise
 from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
@@ -36,6 +37,10 @@ class Objective:
         self._parameters = [parameter for parameter in mll.parameters() if parameter.requires_grad]
         if not self._parameters:
             raise ValueError("The model has no trainable parameter, so there is nothing to fit. Unfreeze one.")
+        if any(parameter.is_inference() for parameter in self._parameters):
+            raise ValueError(
+                "The model was built under torch.inference_mode, so it cannot be trained. Build it outside."
+            )
         self.device = self._parameters[0].device
         self._x, self._y = self._data(train_x, train_y)
         self.dtype = self._x.dtype
@@ -104,7 +109,8 @@ class Objective:
         x, y = (
             (self.model.train_inputs[0], self.model.train_targets) if is_exact else (self._x.double(), self._y.double())
         )
-        loss = -self.mll(self.model(x), y)
+        inputs = [x] if isinstance(getattr(self.mll.likelihood, "noise_covar", None), HeteroskedasticNoise) else []
+        loss = -self.mll(self.model(x), y, *inputs)
         return loss.sum(-1) if outputs_in_batch(self.model) else loss
 
     def evaluate(self, x: Tensor, excess: Callable[[], Tensor] | None = None) -> Evaluation:

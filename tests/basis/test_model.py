@@ -24,6 +24,7 @@ from basis_support import (
     unit_box,
 )
 from gpytorch.distributions import MultivariateNormal
+from support import make_gp
 from torch.testing import assert_close
 
 from gpytorch_constraints import BasisGP, Bounded, BSplineBasis, Convex, HatBasis, Increasing, QPLayer, Slope
@@ -179,7 +180,7 @@ def test_a_subclass_gives_the_prior_at_the_knots():
         type("Habit", (BasisGP,), {"forward": lambda self, x: x})
 
 
-@pytest.mark.parametrize(("x_unit", "y_unit", "shift"), [(1e-6, 1e6, 0), (1e6, 1e-6, 0), (1, 1, 1e8)])
+@pytest.mark.parametrize(("x_unit", "y_unit", "shift"), [(1e-6, 1e6, 0), (1e6, 1e-6, 0), (1, 1e-20, 0), (1, 1, 1e8)])
 def test_units_only_rescale_the_answer(x_unit, y_unit, shift):
     def mode(x_unit, y_unit, shift):
         (x, y), basis = wavy(), BSplineBasis.uniform((shift, shift + x_unit), 9)
@@ -232,11 +233,42 @@ def test_nearly_noise_free_data_are_interpolated():
 
 
 def test_a_fantasy_is_the_model_of_all_the_rows():
-    x, y = wavy()
-    fantasy = fixed_model(x[:9], y[:9], LINE, Increasing()).get_fantasy_model(
-        x[9:], y[9:], noise=torch.full((6,), 0.01).double()
+    (x, y), options = wavy(), {"noise": 1e-12, "covar_module": [kernel(outputscale=1e-8)]}
+    fantasy = fixed_model(x[:9], 1e-4 * y[:9], LINE, Increasing(), **options).get_fantasy_model(
+        x[9:], 1e-4 * y[9:], noise=1e-12
     )
-    assert_close(fantasy(x).mode, fixed_model(x, y, LINE, Increasing())(x).mode)
+    assert_close(1e4 * fantasy(x).mode, 1e4 * fixed_model(x, 1e-4 * y, LINE, Increasing(), **options)(x).mode)
+
+
+@pytest.mark.parametrize(("unit", "shift"), [(1e6, 0), (1e-4, 0), (1, 1e4)])
+def test_new_data_keep_the_hyperparameters_and_refit_like_a_new_model(unit, shift):
+    (x, y), basis = wavy(25), BSplineBasis.uniform((0, 1), 12)
+    model = BasisGP(x, y, basis)
+    model.covar_module.lengthscale, model.covar_module.outputscale = 0.2, 3.0
+    constant = model.mean_module.constant.item()
+    model.set_train_data(targets=unit * y + shift)
+    values = model.covar_module.lengthscale, model.covar_module.outputscale, model.mean_module.constant
+    assert [value.item() for value in values] == pytest.approx([0.2, 3.0, constant])
+    assert_close((fitted(model)(x).mode - shift) / unit, fitted(BasisGP(x, y, basis))(x).mode, atol=1e-4, rtol=0)
+
+
+def test_limits_can_make_the_batch_and_a_posterior_keeps_its_points():
+    (x, y), uppers = wavy(), [0.5, 0.8, 2.0]
+    points = x.clone()
+    posterior = fitted(BasisGP(x, y, LINE, Bounded(upper=np.array(uppers))))(points, observation_noise=None)
+    points.add_(5)
+    assert_close(posterior.mode[1], fitted(BasisGP(x, y, LINE, Bounded(upper=0.8)))(x).mode)
+    assert posterior.stddev.shape == (3, 15)
+
+
+def test_fitting_with_a_model_of_the_noise_and_in_inference_mode():
+    x, y = wavy()
+    logs = gpytorch.likelihoods.HeteroskedasticNoise(make_gp(x, 4 * x - 7).requires_grad_(False))
+    model = BasisGP(x, y, LINE, Increasing(), likelihood=gpytorch.likelihoods._GaussianLikelihoodBase(logs))
+    with torch.inference_mode():
+        fitted(model)
+    noise = model(x, observation_noise=True).variance - model(x).variance
+    assert noise[-1] > 5 * noise[0] > 0
 
 
 def reloaded(model):
@@ -278,6 +310,9 @@ def test_custom_parts_are_asked_for_on_loading():
         BasisGP.from_state_dict(reloaded(model), covar_module=kernel())
     with pytest.raises(ValueError, match=r"covar_module=\.\.\."):
         BasisGP.from_state_dict(reloaded(model), shape)
+    with pytest.raises(ValueError, match="the saved model has"):
+        BasisGP.from_state_dict(reloaded(model), [shape, Convex()], covar_module=kernel())
+    assert BasisGP.from_state_dict(reloaded(model), shape, covar_module=kernel(), seed=5)(x)._solution.seed == 5
     assert torch.equal(BasisGP.from_state_dict(reloaded(model), shape, covar_module=kernel())(x).mode, model(x).mode)
 
 
@@ -303,7 +338,7 @@ def test_custom_parts_are_asked_for_on_loading():
         (lambda: BasisGP([0.0, 1.0], [0, 1], LINE, Increasing(1)), "dim=1"),
         (lambda: BasisGP([0.0, 1.0], [0, 1], LINE, Increasing(output=1)), "output=1"),
         (lambda: BasisGP([0.0, 1.0], [0, 1], LINE, Increasing(region=(2, 3))), "outside"),
-        (lambda: BasisGP([0.0, 1.0], [0, 1], LINE, Bounded(torch.zeros(3))), "one limit per batch member"),
+        (lambda: BasisGP([0.0, 1.0], [[0, 1]] * 2, LINE, Bounded(torch.zeros(3))), "do not broadcast"),
         (lambda: BasisGP([0.0, 1.0], [0, 1], LINE, noise=[1, 2, 3]), "noise has shape"),
         (lambda: BasisGP([0.0, 1.0], [0, 1], LINE, solver="best"), "solver"),
         (lambda: BasisGP([0.0, 1.0], [0, 1], LINE).eval()([1.001]), "1.001 in input 0"),

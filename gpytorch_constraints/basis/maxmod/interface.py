@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ...inputs import as_box, as_integer, as_tensor, as_training_data
+from ...inputs import as_integer, as_tensor, as_training_data
 from ...shapes import Shape, as_shapes
 from .completion import completed
 from .history import History, MaxModResult
 from .search import Options, Search
+from .start import search_domain
 
 
+@torch.inference_mode(False)
 def maxmod(
     train_x: Any,
     train_y: Any,
@@ -37,7 +39,8 @@ def maxmod(
         train_x: `n x d`.
         train_y: `n`. There is no batch, since each member would have its own structure.
         shape_constraints: One shape or several. Every step's model has them.
-        domain: `2 x d`, where the model can predict. The default is the range of the data.
+        domain: `2 x d`, where the model can predict. The default is the range of the data, and of any points
+            that the shapes name.
         max_block_size: The most inputs in a block. With 1, the model is additive.
         alpha: How strongly the criterion favours moves that add few functions.
         gamma: How strongly it favours moves that leave a small training error.
@@ -55,15 +58,14 @@ def maxmod(
         >>> maxmod(x, x[:, 0] * x[:, 3] + x[:, 1], domain=[[0] * 5, [1] * 5]).model.basis.blocks
         [[0, 3], [1]]
     """
-    x, y = (part.detach() for part in as_training_data(train_x, train_y))
+    x, y = (part.detach().clone() for part in as_training_data(train_x, train_y))
     if x.ndim != 2 or y.ndim != 1:
         raise ValueError(
             f"train_x and train_y have shapes {tuple(x.shape)} and {tuple(y.shape)}; expected n x d and n. Each batch "
             "member would have its own structure, so call maxmod for each."
         )
-    box = torch.stack(x.aminmax(dim=0)) if domain is None else as_box(domain, "domain")
-    if box.shape[-1] != x.shape[-1]:
-        raise ValueError(f"domain has shape {tuple(box.shape)}; expected 2 x {x.shape[-1]}, one column per input.")
+    shapes = as_shapes(shape_constraints)
+    box = search_domain(x, shapes, domain)
     numbers = {"alpha": alpha, "gamma": gamma, "tolerance": tolerance}
     for name, value in numbers.items():
         if as_tensor(value, name).numel() != 1 or value < 0:
@@ -71,7 +73,7 @@ def maxmod(
     options = Options(as_integer(max_block_size, "max_block_size", 1), bool(single_block), seed, *numbers.values())
     max_steps = as_integer(max_steps, "max_steps")
     with torch.no_grad():
-        search = Search(x, y, as_shapes(shape_constraints), box.to(x.device, torch.float64), options)
+        search = Search(x, y, shapes, box.to(x.device, torch.float64), options)
     with tqdm(delay=1, disable=not progress, leave=False, unit=" steps") as bar:
         try:
             with torch.no_grad():

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ...errors import InfeasibleConstraintError
-from ...shapes import Decreasing, Increasing, Shape, select
+from ...limits import has_varying_limit
+from ...shapes import Decreasing, Increasing, LinearInequality, Shape, select
 from ..features import spline_values
 from ..model import BasisGP
 from ..pooled import PooledKernel
@@ -67,6 +68,8 @@ class Search:
         self._stalled = 0.0
         self._least = layout = first_layout(shapes, domain, x.dtype, single_block=options.single_block)
         start = self.solved(Move("start", tuple(layout.knots), layout), self._evidence.refit(layout, [1.0]))
+        if start.mode is None and not any(map(_is_local, shapes)):
+            self.model(layout, start.fit)._solve()  # raises: limits that are the same everywhere need no more knots
         self._origin = start.fit.evidence
         self.best = self._current = start._replace(path=(self.step(start, start),))
 
@@ -184,6 +187,10 @@ class Search:
         self._stalled += 1 if self.best.mode else 0.25  # while the shapes cannot hold, keep looking for longer
         if state.mode and (not self.best.mode or state.fit.evidence > self.best.fit.evidence):
             self.best, self._stalled, self._tried = self._current, 0, set()
+
+
+def _is_local(shape: Shape) -> bool:
+    return shape.region is not None or isinstance(shape, LinearInequality) or has_varying_limit(shape)
 
 
 def _directions(shapes: Sequence[Shape], count: int) -> list[int]:
