@@ -40,7 +40,7 @@ class LinearInverseGP(DataHoldingGP):
         >>> grid = torch.linspace(0, 1, 50, dtype=torch.float64)
         >>> running_total = torch.ones(50, 50).tril()[4::5] / 50
         >>> totals = running_total.double() @ torch.sin(6 * grid).clamp_min(0)
-        >>> noise = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.full((10,), 1e-5))
+        >>> noise = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.full_like(totals, 1e-5))
         >>> model = LinearInverseGP(grid, running_total, totals, noise)
         >>> rate = correct_posterior(model, ChanceConstraint(Bounded(lower=0), domain=(0, 1)))
         >>> bool(rate(grid).mean.min() > 0)
