@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from linear_operator.operators import ConstantDiagLinearOperator, DiagLinearOperator, RootLinearOperator
 from torch import Tensor
 
-from ..evaluation import exact_algebra
 from ..inputs import as_targets
+from ..numerics.normal import ExactNormal
 from .data import Data
 from .features import features
 from .prior import Prior, times_roots
@@ -82,7 +81,7 @@ class PriorCovariance(LinearOperator):
         return RootLinearOperator(root) + DiagLinearOperator(self.noise.expand(self._shape[:-1]))
 
 
-class SplinePrior(MultivariateNormal):
+class SplinePrior(ExactNormal):
     """A likelihood adds its noise to the covariance and rebuilds the distribution, which keeps this type."""
 
     def log_prob(self, value: Any) -> Tensor:
@@ -90,8 +89,7 @@ class SplinePrior(MultivariateNormal):
         if not isinstance(value, Tensor) or value.shape[-2:] == (self.loc.shape[-1], 1):
             value = as_targets(value, "target", self.loc.shape[-1]).to(self.loc)
         if not isinstance(covariance, PriorCovariance) or not covariance.is_noisy:
-            with exact_algebra():
-                return super().log_prob(value)
+            return super().log_prob(value)
         prior, (_, data, mean) = covariance.prior, covariance.source
         if data is None or self.loc is not mean or not _is_same(value, data.y):
             if data is not None and data.sharded:

@@ -19,6 +19,7 @@ from .. import saving
 from ..evaluation import cacheable, scratch_state
 from ..inputs import as_integer, as_points, as_training_data, broadcast_shape
 from ..limits import limit_batch_shapes
+from ..numerics.normal import ExactNormal
 from ..numerics.qp.layer import QPLayer
 from ..shapes import Shape, as_shapes
 from . import checks, defaults, kernels
@@ -249,7 +250,7 @@ class BasisGP(ExactGP):
         gaussian, dtype = Conditioned(problem.prior, problem.observations), data.x.dtype
         mean = spline_values(data.groups, x, gaussian.mean) + data.offset.unsqueeze(-1)
         root = gaussian.root_of(features(data.groups, x).dense())
-        return MultivariateNormal(mean.to(dtype), RootLinearOperator(root.to(dtype).expand(*mean.shape, -1)))
+        return ExactNormal(mean.to(dtype), RootLinearOperator(root.to(dtype).expand(*mean.shape, -1)))
 
     def block_modes(self, x: Any) -> Tensor:
         """`... x q x blocks`: each block's part of the mode, less its average over the domain."""
@@ -337,7 +338,7 @@ class BasisGP(ExactGP):
         with cacheable():
             problem = self._problem()
             if not self._solutions or not self._solutions[0].serves(problem):
-                self._solutions[:] = [Solution(problem, self._data.scale, **self._options)]
+                self._solutions[:] = [Solution(problem, self._data.scale, self._solutions, **self._options)]
             return self._solutions[0], self._solutions[0].mode_for(problem)
 
     def _entries(self) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from .defaults import add_normal_prior
 
 _LENGTHSCALE = 0.4  # the prior median, as a share of the domain's width
 _PIECES = 8  # of a warp
-_ROUNDING = 0.3 / _PIECES  # the distance over which one piece's slope turns into the next
+_ROUNDING = 0.8 / _PIECES  # the distance over which one piece's slope turns into the next
 _WARP_CORRELATION = 0.4  # the distance over which a warp's log slope varies
 
 

@@ -44,7 +44,16 @@ class Solution:
     graph by `mode_for`, so one solve serves any number of backward passes.
     """
 
-    def __init__(self, problem: Problem, scale: Tensor, *, solver: str, seed: int, num_draws: int | None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        scale: Tensor,
+        earlier: Sequence["Solution"],
+        *,
+        solver: str,
+        seed: int,
+        num_draws: int | None,
+    ) -> None:
         self._scale, self.seed, self._num_draws = scale, seed, num_draws
         self._leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in problem.tensors()]
         self.problem = prior, observations, rows, limits = problem.with_tensors(self._leaves)
@@ -52,14 +61,17 @@ class Solution:
             raise NonFiniteError("The model's mean is not finite, or its noise is not positive. Check its parameters.")
         self._gaussian = Conditioned(prior, observations)
         self.mode = solve_mode(self._gaussian, rows, limits, QPLayer(solver=solver))
-        self._draws: Tensor | None = None
+        # One without a graph gives way to one with a graph, but its draws still hold.
+        self._draws: Tensor | None = next((other._draws for other in earlier if other._has_values_of(problem)), None)
+
+    def _has_values_of(self, problem: Problem) -> bool:
+        tensors = problem.tensors()
+        is_alike = problem.rows is self.problem.rows and len(tensors) == len(self._leaves)
+        return is_alike and all(map(_is_equal, self._leaves, tensors))
 
     def serves(self, problem: Problem) -> bool:
-        tensors = problem.tensors()
-        return (problem.rows is self.problem.rows and len(tensors) == len(self._leaves)) and all(
-            (leaf.requires_grad or not tensor.requires_grad) and _is_equal(leaf, tensor)
-            for leaf, tensor in zip(self._leaves, tensors, strict=True)
-        )
+        pairs = zip(self._leaves, problem.tensors(), strict=True)
+        return self._has_values_of(problem) and all(leaf.requires_grad or not own.requires_grad for leaf, own in pairs)
 
     def mode_for(self, problem: Problem) -> Tensor:
         """The mode's coefficients, differentiable in the tensors of a problem that this solution serves."""

@@ -192,6 +192,12 @@ def test_units_only_rescale_the_answer(x_unit, y_unit, shift):
     assert_close(mode(x_unit, y_unit, shift), mode(1, 1, 0), atol=1e-4, rtol=0)
 
 
+def test_tiny_variances_have_no_floor():
+    x, y = wavy()
+    small, plain = (BasisGP(x, unit * y, LINE).eval().unconstrained_posterior(x).variance for unit in (1e-6, 1))
+    assert_close(1e12 * small, plain)
+
+
 def test_data_in_any_form_give_one_answer():
     x, y = np.array([3, 0, 9, 3, 7, 5]), np.array([2, 0, 9, 4, 5, 6])
     basis, order = HatBasis([0, 2, 5, 9]), x.argsort()
