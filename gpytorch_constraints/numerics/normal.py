@@ -28,7 +28,7 @@ def exact_root(covariance: Tensor) -> Tensor:
     # Equal variances keep the rounding of large rows from drowning small ones.
     sd = variance.detach().maximum(1e-6 * variance.detach().amax(-1, keepdim=True)).clamp_min(1e-300).sqrt()[..., None]
     scaled = covariance / sd / sd.mT
-    return sd * root_in_basis(scaled, lanczos_basis(scaled, 1e-15))
+    return sd * root_in_basis(scaled, lanczos_basis(scaled, 1e-12))
 
 
 class _Source:
