@@ -8,12 +8,12 @@ from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
 from tqdm import tqdm
 
+from .chance.constrained_fit import ConstrainedFit
 from .chance.constraint import ChanceConstraint
 from .chance.mll import ChanceConstrainedMLL, check_mll
 from .chance.model import ChanceConstrainedGP
 from .chance.multiplier import Multiplier
 from .evaluation import restored_on_failure
-from .fitting.constrained import ConstrainedFit
 from .fitting.objective import Objective
 from .fitting.result import FitResult
 from .fitting.runs import Outcome, fit_unconstrained

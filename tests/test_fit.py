@@ -37,6 +37,7 @@ from gpytorch_constraints import (
     Decreasing,
     Increasing,
     InfeasibleConstraintError,
+    LinearInverseGP,
     fit_mll,
 )
 
@@ -280,3 +281,16 @@ def test_long_fits_show_progress_and_short_ones_do_not(capsys, monkeypatch):
 def test_bad_input(build, options, message):
     with pytest.raises(ValueError, match=message):
         fit_mll(build(), **options)
+
+
+@pytest.mark.parametrize("constrained", [False, True])
+def test_an_inverse_problem_is_scored_on_its_observations(constrained):
+    x = grid(20)
+    operator = torch.ones(20, 20, dtype=x.dtype).tril()[1::2] / 20
+    y = operator @ (1 + x) + 0.01 * torch.randn(10)
+    model = LinearInverseGP(x, operator, y, gpytorch.likelihoods.GaussianLikelihood())
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    mll = ChanceConstrainedMLL(mll, ChanceConstraint(Bounded(0.9), points=x)) if constrained else mll
+    result = fit_mll(mll, num_restarts=1, progress=False)
+    assert result.training_error.item() == pytest.approx((operator @ model(x).mean - y).square().mean().sqrt().item())
+    assert not constrained or result.probability >= 0.95

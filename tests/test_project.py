@@ -52,8 +52,9 @@ print(before == settings(), {"botorch", "matplotlib", "qpth", "sklearn", "statsm
 LAYERS = [
     {"errors", "inputs", "shapes", "limits", "saving", "evaluation"},
     {"numerics"},
+    {"fitting"},
     {"chance", "basis"},
-    {"fitting", "fit"},
+    {"fit"},
     {"__init__"},
     {"sklearn", "botorch", "plotting"},
 ]

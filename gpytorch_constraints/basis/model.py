@@ -239,7 +239,8 @@ class BasisGP(ExactGP):
             return gpytorch.Module.__call__(self, held)
         if gpytorch.settings.prior_mode.on():
             return gpytorch.Module.__call__(self, x)
-        x = self._points(x).clone()  # the posterior reads it later
+        with torch.enable_grad():  # the posterior reads x later, perhaps with gradients
+            x = self._points(x).clone()
         solution, mode = self._solve()
         noise = self._prediction_noise(observation_noise, x)
         return ConstrainedPosterior(solution, mode, x, self._data, noise, self._shapes)

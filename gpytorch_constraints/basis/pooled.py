@@ -15,8 +15,8 @@ from .defaults import add_normal_prior
 
 _LENGTHSCALE = 0.4  # the prior median, as a share of the domain's width
 _PIECES = 8  # of a warp
-_ROUNDING = 0.8 / _PIECES  # the distance over which one piece's slope turns into the next
-_WARP_CORRELATION = 0.4  # the distance over which a warp's log slope varies
+_ROUNDING = 0.6 / _PIECES  # the distance over which one piece's slope turns into the next
+_WARP_CORRELATION = 0.37  # the distance over which a warp's log slope varies
 
 
 class Spreads(NamedTuple):
@@ -32,7 +32,7 @@ class Spreads(NamedTuple):
     @classmethod
     def default(cls, num_inputs: int) -> "Spreads":
         """One input can afford a strong warp. With more, the rows are spread thinly, and it would overfit."""
-        return cls(min(1.3, 0.8 * num_inputs**0.3), 2.0, max(1.7, 3.2 / num_inputs**0.3), 0.4, 0.4, 0.4)
+        return cls(min(1.3, 0.8 * num_inputs**0.3), 2.0, max(1.7, 3.4 / num_inputs**0.3), 0.4, 0.4, 0.4)
 
 
 class PooledKernel(gpytorch.Module):

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 
 from .. import saving
 from ..evaluation import exact_algebra, scratch_state
+from ..fitting.objective import PENALTY_TERM
 from ..inputs import as_points, as_training_data
 from .constraint import ChanceConstraint, check_constraint
-
-PENALTY_TERM = "chance_penalty"
 
 
 class DataHoldingGP(ExactGP):

@@ -1,1 +1,1 @@
-"""The parts of `fit_mll`."""
+"""Fitting any marginal likelihood: the parts that `fit_mll` and the searches share."""

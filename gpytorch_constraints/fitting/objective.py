@@ -13,13 +13,13 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from ..chance.model import PENALTY_TERM
 from ..errors import NonFiniteError
 from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
 from ..inputs import as_points, as_targets, as_tensor, held_targets
 from ..numerics.optimiser import Evaluation
 from .coordinates import Coordinates, DataScales
 
+PENALTY_TERM = "chance_penalty"  # the added loss term that a fit replaces by a constraint
 # What a trial step to absurd parameters can raise.
 BREAKDOWNS = (NanError, NotPSDError, NonFiniteError, torch.linalg.LinAlgError)
 
@@ -138,6 +138,7 @@ class Objective:
             inputs = model.train_inputs[0] if isinstance(model, gpytorch.models.ExactGP) else self._x.double()
             prediction = model(inputs)
             centre = prediction.mean if isinstance(prediction, torch.distributions.Distribution) else prediction.mode
+            centre = model.observe(centre) if hasattr(model, "observe") else centre  # an inverse problem
             square = (centre - self._y).square().flatten(-self._event_ndim).mean(-1)
             square = square if outputs_in_batch(model) else square.unsqueeze(-1)
             units = outcome_units(model)

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..chance import search
-from ..chance.plan import Plan, Snapshot
-from ..chance.posterior import open_posterior
-from ..chance.shortfall import score
-from ..chance.specification import Specification
-from ..chance.tracker import Tracker
-from ..chance.verification import Verification, verify
 from ..errors import InfeasibleConstraintError
+from ..fitting.objective import BREAKDOWNS, Objective
+from ..fitting.result import summarise
+from ..fitting.runs import ROUGH, SCOUTING_ITERATIONS, Outcome, best_of, run
 from ..numerics.optimiser import Evaluation, Optimiser, choose
 from ..numerics.sequences import derived_seed
-from .objective import BREAKDOWNS, Objective
-from .result import summarise
-from .runs import ROUGH, SCOUTING_ITERATIONS, Outcome, best_of, run
+from . import search
+from .plan import Plan, Snapshot
+from .posterior import open_posterior
+from .shortfall import score
+from .specification import Specification
+from .tracker import Tracker
+from .verification import Verification, verify
 
 # A lengthscale near zero looks like a rough kernel, which is the fault of the run and not of the model.
 _DEAD_ENDS = (*BREAKDOWNS, InfeasibleConstraintError)
