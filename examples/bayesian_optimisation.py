@@ -6,7 +6,7 @@ function is concave along each input, the same model without the shape, and BoTo
 far the peak of the posterior mean falls short of the true one.
 
 The default is a quick run, too short for a firm answer. Pass `--seeds 40` for that. There the shape halved the regret
-of the `BasisGP` over the run, which brought it level with `SingleTaskGP` and no further.
+of the `BasisGP` over the run, but did not clearly beat `SingleTaskGP`.
 """
 
 import argparse

@@ -81,9 +81,15 @@ def least_distance(Q, p, G, *, factor=None):
     )
     rows = rows / rows.norm(dim=0)
     matrix, target = rows.numpy(), centre[:, 0].numpy()
-    weights = scipy.optimize.nnls(matrix, target, maxiter=100 * len(G))[0]
-    if (matrix.T @ (target - matrix @ weights)).max() > 1e-10 * abs(target).max():  # dependent rows can mislead it
-        weights = scipy.optimize.lsq_linear(matrix, target, (0, np.inf), method="bvls", tol=1e-15).x
+    # Dependent rows can mislead it, so it checks itself, and then tries with a trace of a ridge to part them.
+    for ridge in (0, 1e-10, 1e-9, 1e-8):
+        stacked = np.vstack([matrix, ridge * np.eye(len(G))]) if ridge else matrix
+        weights = scipy.optimize.nnls(stacked, np.pad(target, (0, len(stacked) - len(target))), maxiter=100 * len(G))[0]
+        excess = matrix.T @ (target - matrix @ weights)
+        if np.where(weights > 0, abs(excess), excess).max() <= 1e-10 * abs(target).max():
+            break
+    else:
+        raise AssertionError("The reference solver failed.")
     return torch.linalg.solve_triangular(factor.T, centre - rows @ torch.from_numpy(weights)[:, None], upper=True)[:, 0]
 
 
