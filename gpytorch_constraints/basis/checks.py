@@ -1,5 +1,6 @@
 """The checks on what a user gives a `BasisGP`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from . import defaults
 from .bases import BSplineBasis
 from .data import Data
 from .features import check_domain
+from .groups import Group
 
+_MOST_ENTRIES = 2**28
 _LEAST_KNOWN_NOISE = 1e-12  # as a share of the targets' variance
 
 
@@ -31,6 +34,15 @@ def checked_data(basis: BSplineBasis, train_x: Any, train_y: Any, sharded: bool)
             raise ValueError("This rank's shard has one row; expected at least two. Spread the rows more evenly.")
         check_domain(basis._on(x.device), x, "train_x")
         return Data(basis._on(x.device), x, y, sharded=sharded)
+
+
+def check_prior_size(groups: Sequence[Group], batch_shape: torch.Size) -> None:
+    entries = batch_shape.numel() * sum(group.width**2 // len(group.blocks) for group in groups)
+    if entries > _MOST_ENTRIES:
+        raise ValueError(
+            f"The prior of these blocks, in a batch of {batch_shape.numel():,}, would not fit in memory: it has "
+            f"{entries:,} entries, and the limit is {_MOST_ENTRIES:,}. Use fewer knots, or split the batch."
+        )
 
 
 def as_variances(value: Any, name: str, count: int) -> Tensor:

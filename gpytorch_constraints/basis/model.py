@@ -121,6 +121,7 @@ class BasisGP(ExactGP):
             "seed": as_integer(seed, "seed"),
             "num_draws": num_draws,
         }
+        checks.check_prior_size(self._data.groups, self._prior_batch_shape())
         with torch.inference_mode(False):
             rows = Rows(basis, shapes, self._data.x.device)
         with torch.no_grad():

@@ -69,7 +69,8 @@ class Rows:
         self._pieces: list[_Piece] = []
         self._sources: list[Callable[[Units], Tensor]] = []  # each gives the limits of some pieces, in order
         self._coupling: list[tuple[Tensor, Callable[[Units], Tensor]]] = []
-        self._num_bounds = self._entries = 0
+        self._num_bounds = 0
+        self._check_size(shapes)
         for shape in shapes:
             sh.select(shape, "output", 1)
             if isinstance(shape, sh.LinearInequality):
@@ -123,16 +124,23 @@ class Rows:
                 key = self._key(block, intervals), self._inputs[block].index(dim) if order else -1, order
                 matrix, scale, values = _block_rows(*key, callable(limit))
                 pieces.append(_Piece(block, sign * matrix, sign * scale, bound, values))
-                self._count(matrix.size)
             if order and len(places) < len(dims):
                 self._sources.append(functools.partial(self._check_inactive, limit, name, sign, intervals))
             if pieces:
                 self._pieces += pieces
                 self._sources.append(self._source(limit, name, sign, order, pieces, intervals))
 
-    def _count(self, entries: int) -> None:
-        self._entries += entries
-        if self._entries > _MOST_ENTRIES:
+    def _check_size(self, shapes: Sequence[sh.Shape]) -> None:
+        """Each side of a shape has about one row for each function in its region. Nothing is built to count them."""
+        entries, axes = 0, self._basis._axes
+        for shape in (shape for shape in shapes if not isinstance(shape, sh.LinearInequality)):
+            order, *limits = derivative_limits(shape)
+            dims = sh.select(shape, "dim", len(axes)) if order else ()
+            blocks = [self._home[dim] for dim in dims if dim in self._home] if order else range(len(self._inputs))
+            intervals, sides = self._intervals(shape), sum(limit is not None for limit in limits)
+            for block in blocks:
+                entries += sides * math.prod(a.size * a.within(span).size for a, span in self._key(block, intervals))
+        if entries > _MOST_ENTRIES:
             raise ValueError(
                 f"The rows of these shapes on {self._basis.num_functions:,} basis functions would not fit in memory. "
                 "Use fewer knots, or smaller blocks."
@@ -265,7 +273,7 @@ class Rows:
         return self.times(root), limits - self.times(centre.unsqueeze(-1)).squeeze(-1)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=8)  # blocks of one shape come in runs
 def _block_rows(
     axes: tuple[tuple[Axis, Interval], ...], position: int, order: int, varying: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpytorch_constraints import BasisGP, BSplineBasis, HatBasis, Increasing
+from gpytorch_constraints import BasisGP, Bounded, BSplineBasis, HatBasis, Increasing
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,12 +57,28 @@ def test_chunks_do_not_change_the_answer(monkeypatch, knots):
     assert_close(results(), whole)
 
 
-def test_sizes_that_cannot_fit_are_refused_before_allocation():
-    basis = HatBasis.uniform(unit_box(40), 100, blocks=[[i, i + 1] for i in range(0, 40, 2)])
-    with pytest.raises(ValueError, match="Use fewer knots"):
-        BasisGP(uniform(5000, 40), uniform(5000), basis)
-    with pytest.raises(ValueError, match="Use fewer knots"):
-        BasisGP(uniform(5, 40), uniform(5), basis, Increasing())
+@pytest.mark.parametrize(
+    ("inputs", "knots", "blocks", "targets", "shapes"),
+    [
+        (40, 100, [[i, i + 1] for i in range(0, 40, 2)], (5000,), ()),
+        (4, 10, None, (9,), Increasing()),
+        (2, 100, None, (9,), [Increasing(), Bounded(0, 1)]),
+        (1, 1000, None, (5000, 9), ()),
+    ],
+)
+def test_sizes_that_cannot_fit_are_refused_before_allocation(inputs, knots, blocks, targets, shapes):
+    basis, x, y = (
+        HatBasis.uniform(unit_box(inputs), knots, blocks=blocks),
+        uniform(targets[-1], inputs),
+        uniform(*targets),
+    )
+    tracemalloc.start()  # it sees NumPy's arrays
+    try:
+        with LargestTensor() as largest, pytest.raises(ValueError, match="Use fewer knots"):
+            BasisGP(x, y, basis, shapes)
+        assert largest.size < 1e6 and tracemalloc.get_traced_memory()[1] < 1e8
+    finally:
+        tracemalloc.stop()
 
 
 def shard_results(rows, per_row, sharded):
