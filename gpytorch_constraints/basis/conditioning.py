@@ -59,6 +59,8 @@ class Conditioned:
 
     def root_of(self, rows: Tensor) -> Tensor:
         """A root of the covariance of `rows @ coefficients`, by Andrews's low-rank update of the prior's."""
+        if rows.shape[-2] > rows.shape[-1]:
+            return rows @ self.root
         return self._updated(times_roots(self.prior.groups, rows, self.roots))
 
     def _updated(self, root: Tensor) -> Tensor:

@@ -26,8 +26,9 @@ class Observations(NamedTuple):
     features: Tensor  # ... x r x M
     targets: Tensor  # ... x r
     noise: Tensor  # ... x r or ... x 1: the variances
-    remainder: Tensor | float
-    data: "Data | None"  # the data, if these are their rows and not a reduction
+    remainder: Tensor | float = 0.0
+    data: "Data | None" = None  # the data, if these are their rows and not a reduction
+    gram: Tensor | None = None  # `features' features`, if they are a reduction
 
 
 class _Reduction(NamedTuple):
@@ -35,6 +36,7 @@ class _Reduction(NamedTuple):
     targets: Tensor
     unexplained: Tensor  # the weighted sum of squares that no spline can fit
     log_weight: Tensor | float
+    gram: Tensor
 
 
 class Data:
@@ -133,7 +135,7 @@ class Data:
             reduction = self._cached_reduction(per_row)
         lost, variance = self.num_rows - reduction.targets.shape[-1], level.squeeze(-1)
         remainder = reduction.log_weight - reduction.unexplained / variance - lost * (2 * math.pi * variance).log()
-        return Observations(reduction.features, reduction.targets, level, remainder / 2, None)
+        return Observations(reduction.features, reduction.targets, level, remainder / 2, gram=reduction.gram)
 
     def _cached_reduction(self, noise: Tensor | None) -> _Reduction:
         if self._reduction is None or not self._is_reduced_with(noise):
@@ -159,9 +161,8 @@ class Data:
         targets = ((moments * inverse).unsqueeze(-2) @ vectors).squeeze(-2) / roots * known
         unexplained = (square - targets.square().sum(-1)).clamp_min(0)
         log_weight = 0.0 if noise is None else -self._total(noise.double().log().sum(-1))
-        return _Reduction(
-            (roots * known).unsqueeze(-1) * vectors.mT * size.unsqueeze(-2), targets, unexplained, log_weight
-        )
+        reduced = (roots * known).unsqueeze(-1) * vectors.mT * size.unsqueeze(-2)
+        return _Reduction(reduced, targets, unexplained, log_weight, gram)
 
     def _statistics(self, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The weighted sums of `features' features`, `features' targets` and `targets' targets`, in one pass."""
@@ -199,4 +200,5 @@ class Data:
         whole = whole if noise is None else whole * noise.double().rsqrt().unsqueeze(-1)
         reduced = torch.linalg.qr(whole.detach()).Q.mT @ whole
         log_weight = 0.0 if noise is None else -noise.double().log().sum(-1)
-        return _Reduction(reduced[..., :-1], reduced[..., -1], whole.new_zeros(()), log_weight)
+        rows, targets = reduced[..., :-1], reduced[..., -1]
+        return _Reduction(rows, targets, whole.new_zeros(()), log_weight, rows.mT @ rows)

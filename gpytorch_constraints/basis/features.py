@@ -103,7 +103,7 @@ def entries_per_row(group: Group) -> int:
 def chunks(groups: Sequence[Group], x: Tensor, row_cost: int = 1) -> Iterator[tuple[slice, Features]]:
     """The features of a few rows at a time. `row_cost` is how many numbers the caller will make from one row."""
     cost = max(row_cost, x.shape[:-2].numel() * sum(map(entries_per_row, groups)))
-    step = max(16, _CHUNK_ENTRIES // cost)
+    step = max(1, _CHUNK_ENTRIES // cost)
     for start in range(0, x.shape[-2], step):
         rows = slice(start, start + step)
         yield rows, features(groups, x[..., rows, :])

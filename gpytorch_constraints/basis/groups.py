@@ -44,12 +44,10 @@ class Group(NamedTuple):
 
     def to_coefficients(self, values: Tensor) -> Tensor:
         """Interpolate `... x g x m x columns` values at the Greville points."""
-        shape, before = values.shape, 1
-        for size, matrix in zip(self.sizes, self.interpolation, strict=True):
-            if matrix is not None:
-                values = matrix.unsqueeze(-3) @ values.reshape(*shape[:-2], before, size, -1)
-            before *= size
-        return values.reshape(shape)
+        return kronecker_times(
+            [size if matrix is None else matrix for size, matrix in zip(self.sizes, self.interpolation, strict=True)],
+            values,
+        )
 
 
 def group_blocks(axes: Sequence[Axis], blocks: Sequence[tuple[int, ...]], device: torch.device) -> tuple[Group, ...]:
@@ -101,3 +99,15 @@ def kronecker(factors: Sequence[Tensor]) -> Tensor:
     for factor in factors[1:]:
         product = (product[..., :, None, :, None] * factor[..., None, :, None, :]).flatten(-4, -3).flatten(-2)
     return product
+
+
+def kronecker_times(factors: Sequence[Tensor | int], columns: Tensor) -> Tensor:
+    """`kronecker(factors) @ columns`, one square factor at a time. An integer stands for an identity of that size."""
+    shape, before = columns.shape[-2:], 1
+    for factor in factors:
+        size = factor if isinstance(factor, int) else factor.shape[-1]
+        if not isinstance(factor, int):
+            product = factor.unsqueeze(-3) @ columns.reshape(*columns.shape[:-2], before, size, -1)
+            columns = product.reshape(product.shape[:-3] + shape)
+        before *= size
+    return columns

@@ -13,6 +13,7 @@ from ..inputs import as_targets
 from ..numerics.normal import ExactNormal
 from .data import Data
 from .features import features
+from .likelihood import log_likelihood
 from .prior import Prior, times_roots
 
 
@@ -98,7 +99,7 @@ class SplinePrior(ExactNormal):
             data = Data(prior.groups, covariance.x, residual)
             first = torch.arange(data.width, device=value.device) < prior.groups[0].width // len(prior.groups[0].blocks)
             prior = prior._replace(mean=-data.offset.unsqueeze(-1) * first)
-        value = prior.log_likelihood(data.observations(covariance.noise))
+        value = log_likelihood(prior, data.observations(covariance.noise))
         return value.to(self.loc.dtype, copy=True)  # the stock MLL goes on to write to it
 
     @property

@@ -1,9 +1,7 @@
-"""The Gaussian prior of the coefficients, and the exact likelihood of observations under it."""
+"""The Gaussian prior of the coefficients."""
 
-import functools
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from gpytorch.distributions import MultivariateNormal
@@ -11,14 +9,11 @@ from linear_operator import to_dense
 from linear_operator.operators import KroneckerProductLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..errors import NonFiniteError
-from .data import Observations
 from .groups import Group, by_group, joined, kronecker
 
 JITTER = 1e-10  # relative to a block's mean variance
-_WIDE_BLOCK = 48  # functions per input, above which a product kernel is cheaper applied input by input
 
 
 class Prior(NamedTuple):
@@ -55,35 +50,23 @@ class Prior(NamedTuple):
         remaining = iter(tensors)
         return self._replace(factors=[[next(remaining) for _ in factors] for factors in self.factors])
 
-    def roots(self) -> list[Tensor]:
-        """For each group, `... x g x m x m` roots of the coefficients' covariance."""
+    def covariances(self) -> list[list[Tensor]]:
+        """Like `factors`, for the coefficients."""
         return [
-            kronecker(_interpolated(group, [cholesky(factor) for factor in factors]))
+            _interpolated(group, [half.mT for half in _interpolated(group, factors)])
             for group, factors in zip(self.groups, self.factors, strict=True)
         ]
 
-    def covariance_of(self, observations: Observations) -> Tensor:
-        """`... x r x r`, without the noise."""
-        terms, data = [], observations.data
-        for group, factors, own in zip(
-            self.groups, self.factors, by_group(self.groups, observations.features), strict=True
-        ):
-            factors = _interpolated(group, [half.mT for half in _interpolated(group, factors)])
-            if data is not None and len(factors) > 1 and own.shape[-1] > _WIDE_BLOCK * len(factors):
-                axes = (data.axis_features(group, position) for position in range(len(factors)))
-                products = (axis @ factor @ axis.mT for axis, factor in zip(axes, factors, strict=True))
-                terms.append(functools.reduce(torch.mul, products).sum(-3))
-            else:
-                terms.append(times_blocks(own, kronecker(factors)) @ own.flatten(-2).mT)
-        return functools.reduce(torch.add, terms)
+    def root_factors(self) -> list[list[Tensor]]:
+        """A root of each of the `covariances`."""
+        return [
+            _interpolated(group, [cholesky(factor) for factor in factors])
+            for group, factors in zip(self.groups, self.factors, strict=True)
+        ]
 
-    def log_likelihood(self, observations: Observations) -> Tensor:
-        features, targets, noise, remainder, _ = observations
-        residual = targets - (features @ self.mean.unsqueeze(-1)).squeeze(-1)
-        covariance = self.covariance_of(observations) + torch.diag_embed(
-            noise.expand(*noise.shape[:-1], features.shape[-2])
-        )
-        return normal_log_density(residual, covariance) + remainder
+    def roots(self) -> list[Tensor]:
+        """For each group, `... x g x m x m` roots of the coefficients' covariance."""
+        return [kronecker(factors) for factors in self.root_factors()]
 
 
 def times_blocks(rows: Tensor, blocks: Tensor) -> Tensor:
@@ -111,31 +94,6 @@ def cholesky(matrix: Tensor) -> Tensor:
         raise NonFiniteError("The model's covariance has NaN or infinite values. Check its kernel and parameters.")
     size = matrix.diagonal(dim1=-2, dim2=-1).abs().sqrt().unsqueeze(-1)
     return size * psd_safe_cholesky(matrix / size / size.mT, jitter=1e-14, max_tries=9)
-
-
-def normal_log_density(residual: Tensor, covariance: Tensor) -> Tensor:
-    return _LogDensity.apply(residual, covariance)
-
-
-class _LogDensity(torch.autograd.Function):
-    """The closed-form gradient takes a third of the work of differentiating the factorisation."""
-
-    @staticmethod
-    def forward(ctx: Any, residual: Tensor, covariance: Tensor) -> Tensor:
-        factor = cholesky(covariance)
-        half = torch.linalg.solve_triangular(factor, residual.unsqueeze(-1), upper=False)
-        ctx.save_for_backward(factor, half)
-        log_determinant = 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        return -(half.square().sum((-2, -1)) + log_determinant + residual.shape[-1] * math.log(2 * math.pi)) / 2
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        factor, half = ctx.saved_tensors
-        weights, upstream = torch.linalg.solve_triangular(factor.mT, half, upper=True), upstream[..., None, None]
-        identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
-        return -(upstream * weights).squeeze(-1), (weights * weights.mT - inverse.mT @ inverse) * (upstream / 2)
 
 
 def _with_jitter(matrix: Tensor) -> Tensor:

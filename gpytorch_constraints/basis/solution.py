@@ -36,7 +36,7 @@ class Problem(NamedTuple):
     def with_tensors(self, tensors: Sequence[Tensor]) -> "Problem":
         mean, features, targets, noise, limits, *factors = tensors
         prior = self.prior.with_tensors(factors)._replace(mean=mean)
-        return Problem(prior, Observations(features, targets, noise, 0.0, None), self.rows, limits)
+        return Problem(prior, Observations(features, targets, noise), self.rows, limits)
 
 
 class Solution:

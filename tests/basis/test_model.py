@@ -60,6 +60,20 @@ def test_likelihood_and_posterior_match_dense_algebra(rows, per_row, degree):
     assert_close(model.likelihood(model(x)).log_prob(other), torch.from_numpy(expected))
 
 
+@pytest.mark.parametrize("kind", ["one level", "per row", "targets with gradients"])
+@pytest.mark.parametrize(("knots", "blocks"), [(13, [[0, 3]]), ([6, 6, 6, 6, 40, 40], [[0, 1], [4], [2, 3], [5]])])
+def test_large_structured_likelihoods_and_their_gradients_match_dense_algebra(kind, knots, blocks):
+    basis, x = BSplineBasis.uniform(unit_box(6), knots, degree=2, blocks=blocks), 0.8 * uniform(300, 6)
+    y = (torch.sin(4 * x).sum(-1) + 0.1 * torch.randn(2, 300)).requires_grad_(kind == "targets with gradients")
+    model = BasisGP(x, y, basis, noise=0.01 + 0.1 * uniform(300) if kind == "per row" else None)
+    model.covar_module.raw_scales.data.normal_(0, 0.3)
+    marginal = model.likelihood(model(x))
+    dense = torch.distributions.MultivariateNormal(marginal.mean, marginal.covariance_matrix)
+    values, leaves = [marginal.log_prob(y), dense.log_prob(y)], [*model.parameters(), *[y] * y.requires_grad]
+    assert_close(*values)
+    assert_close(*(torch.autograd.grad(value.sum(), leaves, retain_graph=True) for value in values))
+
+
 @pytest.mark.parametrize("knots", [3, 7])
 def test_the_default_kernel_is_the_same_in_each_of_its_forms(knots):
     class OffGrid(BasisGP):

@@ -1,0 +1,120 @@
+"""The exact likelihood of observations under the prior, in whichever of two forms is cheaper."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.linalg import solve_triangular
+
+from .data import Observations
+from .groups import Group, by_group, joined, kronecker, kronecker_times
+from .prior import Prior, cholesky, times_blocks
+
+_WIDE_BLOCK = 48  # functions per input, above which a product kernel is cheaper applied input by input
+_FEW_FUNCTIONS = 150  # up to here, the number of operations matters more than their size
+
+
+def log_likelihood(prior: Prior, observations: Observations) -> Tensor:
+    features, targets, noise, remainder, *_ = observations
+    residual = targets - _times(features, prior.mean)
+    width = features.shape[-1]
+    per_product = max(sum(factor.shape[-1] for factor in factors) for factors in prior.factors)
+    if observations.gram is not None and width > max(_FEW_FUNCTIONS, 4 * per_product):
+        deviance = _woodbury_deviance(prior, features, observations.gram, residual, noise)
+    else:
+        deviance = _Deviance.apply(residual, _plus_diagonal(_covariance(prior, observations), noise))
+    return remainder - (deviance + residual.shape[-1] * math.log(2 * math.pi)) / 2
+
+
+def _covariance(prior: Prior, observations: Observations) -> Tensor:
+    """`... x r x r`, without the noise."""
+    terms, data = [], observations.data
+    parts = zip(prior.groups, prior.covariances(), by_group(prior.groups, observations.features), strict=True)
+    for group, factors, own in parts:
+        if data is not None and len(factors) > 1 and own.shape[-1] > _WIDE_BLOCK * len(factors):
+            axes = (data.axis_features(group, position) for position in range(len(factors)))
+            products = (axis @ factor @ axis.mT for axis, factor in zip(axes, factors, strict=True))
+            terms.append(functools.reduce(torch.mul, products).sum(-3))
+        else:
+            terms.append(times_blocks(own, kronecker(factors)) @ own.flatten(-2).mT)
+    return functools.reduce(torch.add, terms)
+
+
+def _woodbury_deviance(prior: Prior, features: Tensor, gram: Tensor, residual: Tensor, noise: Tensor) -> Tensor:
+    """With the prior's root L, from `B = L' gram L + noise I`. Only its factorisation costs the cube of M.
+
+    The quadratic form is the least value of `|residual - features L w|^2 / noise + |w|^2`. Written so, nothing cancels
+    at small noise, and w needs no gradient.
+    """
+    roots = prior.root_factors()
+    transposed = [[factor.mT for factor in factors] for factors in roots]
+    precision = _plus_diagonal(_apply(prior.groups, transposed, _apply(prior.groups, transposed, gram).mT), noise)
+    with torch.no_grad():
+        factor = cholesky(precision)
+        pull = _apply(prior.groups, transposed, features.mT @ residual.unsqueeze(-1))
+        w = solve_triangular(factor.mT, solve_triangular(factor, pull, upper=False), upper=True)
+    error = residual - _times(features, _apply(prior.groups, roots, w).squeeze(-1))
+    variance, extra = noise.squeeze(-1), features.shape[-2] - features.shape[-1]
+    quadratic = error.square().sum(-1) / variance + w.square().sum((-2, -1))
+    return quadratic + _LogDeterminant.apply(precision, factor) + extra * variance.log()
+
+
+def _apply(groups: Sequence[Group], factors: Sequence[Sequence[Tensor]], columns: Tensor) -> Tensor:
+    """A block-diagonal matrix, given by each group's Kronecker factors, times `... x M x c` columns."""
+    parts = zip(factors, by_group(groups, columns, -2), strict=True)
+    return joined([kronecker_times(own, part).flatten(-3, -2) for own, part in parts], -2)
+
+
+def _times(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (matrix @ vector.unsqueeze(-1)).squeeze(-1)
+
+
+def _plus_diagonal(matrix: Tensor, diagonal: Tensor) -> Tensor:
+    return matrix + torch.diag_embed(diagonal.expand(*diagonal.shape[:-1], matrix.shape[-1]))
+
+
+def _log_determinant(factor: Tensor) -> Tensor:
+    return 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def _inverse(factor: Tensor) -> Tensor:
+    if factor.shape[-1] > _FEW_FUNCTIONS:  # a quarter of the arithmetic, but slow on a batch of small matrices
+        return torch.cholesky_inverse(factor)
+    half = solve_triangular(factor, torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device), upper=False)
+    return half.mT @ half
+
+
+class _LogDeterminant(torch.autograd.Function):
+    """Of a matrix whose factor is at hand. The closed-form gradient spares differentiating the factorisation."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, factor: Tensor) -> Tensor:
+        ctx.save_for_backward(factor)
+        return _log_determinant(factor)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _inverse(*ctx.saved_tensors) * upstream[..., None, None], None
+
+
+class _Deviance(torch.autograd.Function):
+    """`residual' covariance^-1 residual + log det covariance`, likewise with a closed-form gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, covariance: Tensor) -> Tensor:
+        factor = cholesky(covariance)
+        half = solve_triangular(factor, residual.unsqueeze(-1), upper=False)
+        ctx.save_for_backward(factor, half)
+        return half.square().sum((-2, -1)) + _log_determinant(factor)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        factor, half = ctx.saved_tensors
+        weights, upstream = solve_triangular(factor.mT, half, upper=True), upstream[..., None, None]
+        return (2 * upstream * weights).squeeze(-1), (_inverse(factor) - weights * weights.mT) * upstream
