@@ -15,6 +15,7 @@ plugins:
             show_root_full_path: false
             show_source: false
             merge_init_into_class: true
+            inherited_members: true
 validation:
   anchors: warn
   omitted_files: warn

@@ -1,7 +1,6 @@
 """A Gaussian process in a spline basis, whose shape holds everywhere."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,13 +10,12 @@ import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
-from gpytorch.models import ExactGP
 from linear_operator.operators import RootLinearOperator
 from torch import Tensor, nn
 
 from .. import saving
 from ..evaluation import cacheable, scratch_state
-from ..inputs import as_integer, as_points, as_training_data, broadcast_shape
+from ..inputs import as_integer, as_points, broadcast_shape
 from ..limits import limit_batch_shapes
 from ..numerics.normal import ExactNormal
 from ..numerics.qp.layer import QPLayer
@@ -27,12 +25,11 @@ from .bases import BSplineBasis
 from .conditioning import Conditioned
 from .data import Data
 from .features import check_domain, features, spline_values
-from .groups import joined
-from .marginal import PriorCovariance, SplinePrior, variances_of
+from .holder import DataHolder
+from .marginal import PriorCovariance, SplinePrior
 from .pooled import PooledKernel
 from .posterior import ConstrainedPosterior, centred_blocks
 from .prior import Prior
-from .rebasing import rebase
 from .rows import Rows, Units
 from .saving import Structure, constructor_arguments
 from .solution import Problem, Solution
@@ -40,7 +37,7 @@ from .solution import Problem, Solution
 _MODULES = ("likelihood", "mean_module", "covar_module")
 
 
-class BasisGP(ExactGP):
+class BasisGP(DataHolder):
     """A GP that is a spline, conditioned on its data and on having the shapes everywhere in the basis's domain.
 
     Train it with `fit_mll`, or with the stock MLL and any torch optimiser. In eval mode, calling it gives a
@@ -90,14 +87,12 @@ class BasisGP(ExactGP):
             raise ValueError(f"basis is a {type(basis).__name__}; expected a HatBasis or a BSplineBasis.")
         data = checks.checked_data(basis, train_x, train_y, sharded)
         given = dict(zip(_MODULES, (likelihood, mean_module, covar_module), strict=True))
-        super().__init__(None, None, checks.checked_likelihood(likelihood, noise, data))
-        self._data, self._custom = data, [name for name, module in given.items() if module is not None]
+        super().__init__(basis, data, checks.checked_likelihood(likelihood, noise, data))
+        self._custom = [name for name, module in given.items() if module is not None]
         self.mean_module = defaults.default_mean(data) if mean_module is None else mean_module
         self.covar_module = kernels.checked_kernels(
             PooledKernel(basis, data) if covar_module is None else covar_module, basis
         )
-        for module in self.children():
-            _match(module, data.x)
         self._set_structure(basis, as_shapes(shape_constraints), solver=solver, seed=seed, num_draws=num_draws)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -106,11 +101,6 @@ class BasisGP(ExactGP):
             raise TypeError(
                 f"{cls.__name__} defines forward, which predictions would ignore. Override prior_at_knots instead."
             )
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, nn.Module) and "_rows" in self.__dict__:
-            _match(value, self._data.x)
-        super().__setattr__(name, value)
 
     def _set_structure(
         self, basis: BSplineBasis, shapes: Sequence[Shape], *, solver: str, seed: int, num_draws: int | None
@@ -130,10 +120,6 @@ class BasisGP(ExactGP):
         self._solutions: list[Solution] = []
 
     @property
-    def basis(self) -> BSplineBasis:
-        return self._basis
-
-    @property
     def shape_constraints(self) -> tuple[Shape, ...]:
         return self._shapes
 
@@ -148,39 +134,6 @@ class BasisGP(ExactGP):
         shapes.add(() if noise is None else noise.shape[:-1])
         return broadcast_shape(**{f"batch {number}": shape for number, shape in enumerate(shapes)})
 
-    # The data live in one object, which keeps what it has computed from them when `scratch_state` copies the model.
-    @property
-    def train_inputs(self) -> tuple[Tensor]:
-        return (self._data.x,)
-
-    @train_inputs.setter
-    def train_inputs(self, value: Any) -> None:
-        if value is not None:
-            self.set_train_data(inputs=value)
-
-    @property
-    def train_targets(self) -> Tensor:
-        return self._data.y
-
-    @train_targets.setter
-    def train_targets(self, value: Any) -> None:
-        if value is not None:
-            self.set_train_data(targets=value)
-
-    def set_train_data(self, inputs: Any = None, targets: Any = None, strict: bool = True) -> None:
-        """Replace the data, checked as in the constructor. If `strict`, their shapes may not change."""
-        if isinstance(inputs, tuple | list) and len(inputs) == 1 and isinstance(inputs[0], Tensor):
-            inputs = inputs[0]
-        old = self._data
-        x, y = as_training_data(old.x if inputs is None else inputs, old.y if targets is None else targets)
-        if strict and (x.shape, y.shape) != (old.x.shape, old.y.shape):
-            raise ValueError(
-                f"The new data have shapes {tuple(x.shape)} and {tuple(y.shape)}; expected {tuple(old.x.shape)} and "
-                f"{tuple(old.y.shape)}. To change the number of rows, pass strict=False."
-            )
-        self._data = checks.checked_data(self.basis, x.to(old.x), y.to(old.y), old.sharded)
-        rebase(self, self._data)
-
     def _apply(self, fn: Callable[[Tensor], Tensor]) -> "BasisGP":
         old = self._data
         x, y = fn(old.x), fn(old.y)
@@ -189,6 +142,9 @@ class BasisGP(ExactGP):
             self._data = Data(self.basis._on(x.device), x, y, sharded=old.sharded)
             self._set_structure(self.basis, self._shapes, **self._options)
         return self
+
+    def _shared_with_copies(self) -> tuple[object, ...]:
+        return *super()._shared_with_copies(), self._rows, self._shapes
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_solutions": []}
@@ -259,33 +215,11 @@ class BasisGP(ExactGP):
         x = self._points(x)
         return centred_blocks(self._data.groups, x, self._solve()[1])[..., : len(self.basis._blocks)].to(self._data.x)
 
-    def transform_inputs(self, X: Tensor) -> Tensor:
-        """The identity. BoTorch's `fit_gpytorch_mll` calls it."""
-        return X
-
-    def get_fantasy_model(self, inputs: Any, targets: Any, **kwargs: Any) -> "BasisGP":
-        """A copy with more rows, and the same hyperparameters. With fixed noise, pass theirs as `noise`."""
-        x, y = as_training_data(inputs, targets)
-        old = self._data
-        model = copy.deepcopy(self, {id(part): part for part in (old, self._rows, self._shapes)})
-        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
-            if kwargs.get("noise") is None:
-                raise ValueError("This model has fixed noise. Pass the new rows' variances as noise=.")
-            noise = checks.known_noise(kwargs["noise"], y.shape[-1], old).to(old.y)
-            model.likelihood.noise_covar.noise = joined([self.likelihood.noise_covar.noise, noise])
-        model.set_train_data(joined([old.x, x.to(old.x)], -2), joined([old.y, y.to(old.y)]), strict=False)
-        return model
-
     def _points(self, x: Any) -> Tensor:
         x = as_points(x, "x", len(self.basis._axes)).to(self._data.x.device)
         broadcast_shape(x_batch=x.shape[:-2], model_batch=self.batch_shape)
         check_domain(self._data.groups, x, "x")
         return x
-
-    def _fresh_data(self) -> Data:
-        if self._data.is_stale():
-            self.set_train_data()
-        return self._data
 
     def _in_float64(self) -> contextlib.AbstractContextManager[None]:
         if all(parameter.dtype == torch.float64 for parameter in self.parameters()):
@@ -302,30 +236,9 @@ class BasisGP(ExactGP):
         constant = functools.reduce(torch.add, (part.loc[..., 0].sum(0) for part in parts)) if is_flat else None
         return Prior.of(groups, parts, self._data.offset), constant
 
-    def _data_scales(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The inputs' ranges, and the targets' mean and variance, from which `fit_mll` takes its starts."""
-        return self._data.ranges(), self._data.offset, self._data.scale.square()
-
     def _units(self, shapes: Sequence[Shape]) -> Units:
         limits = {f"limit {number}": shape for number, shape in enumerate(limit_batch_shapes(shapes))}
         return Units(broadcast_shape(model=self._prior_batch_shape(), **limits), self._data.x.dtype, self._data.offset)
-
-    def _training_noise(self) -> Tensor:
-        """`... x 1` or `... x n` variances."""
-        data = self._data
-        checks.check_noise(self.likelihood, data)
-        covariance = self.likelihood._shaped_noise_covar(data.y.shape[-1:], data.x)
-        return variances_of(covariance)
-
-    def _prediction_noise(self, observation_noise: Any, x: Tensor) -> Tensor | None:
-        if not isinstance(observation_noise, bool | np.bool_ | None):
-            noise = checks.as_variances(observation_noise, "observation_noise", x.shape[-2]).to(x.device)
-            return noise.double()
-        if not observation_noise:
-            return None
-        if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
-            return self._data.average(self._training_noise().detach()).unsqueeze(-1)
-        return self.likelihood._shaped_noise_covar(x.shape[:-1], x).diagonal().double()
 
     def _problem(self) -> Problem:
         data = self._fresh_data()
@@ -387,8 +300,3 @@ class BasisGP(ExactGP):
         model.load_state_dict(state_dict)
         model._set_structure(basis, shapes, **options)
         return model.eval()
-
-
-def _match(module: nn.Module, x: Tensor) -> None:
-    """NumPy and pandas data arrive as float64, while GPyTorch's modules start as float32."""
-    module.to(x.device, x.dtype)

@@ -59,10 +59,12 @@ class ConstrainedPosterior:
 
     @property
     def variance(self) -> Tensor:
+        """Pointwise, with the observation noise if that was asked for."""
         return self._variance().to(self._dtype)
 
     @property
     def stddev(self) -> Tensor:
+        """The root of `variance`."""
         return self._stddev().to(self._dtype)
 
     def quantile(self, q: Any) -> Tensor:
