@@ -123,3 +123,12 @@ def test_bad_input_is_named():
         ShapeConstrainedRegressor(domain=(0, 0.5)).fit(X[["load"]], y)
     with pytest.raises(InfeasibleConstraintError):
         ShapeConstrainedRegressor([Bounded(0, 1), Slope(lower=9)]).fit(X[["load"]], y)
+
+
+def test_the_rows_that_choose_the_structure_do_not_depend_on_order_or_units():
+    rng = np.random.default_rng(0)
+    X, order = rng.random((700, 2)), rng.permutation(700)
+    y = np.tanh(5 * X[:, 0] * X[:, 1]) + 0.1 * rng.standard_normal(700)
+    first = ShapeConstrainedRegressor(Increasing()).fit(X, y).predict(X)
+    second = ShapeConstrainedRegressor(Increasing()).fit(1e3 * X[order] - 7, 1e-3 * y[order]).predict(1e3 * X - 7)
+    np.testing.assert_allclose(1e3 * second, first, atol=1e-5)

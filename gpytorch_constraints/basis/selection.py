@@ -16,6 +16,7 @@ from .bases import BSplineBasis
 from .maxmod.interface import maxmod
 from .model import BasisGP
 from .pooled import PooledKernel, Spreads
+from .subsets import spread_rows
 from .tuning import polish
 
 _SEARCH_ROWS = 300  # the structure is chosen on at most this many
@@ -37,10 +38,9 @@ class _Candidate(NamedTuple):
 
 def select_model(x: Tensor, y: Tensor, shapes: Sequence[Shape], domain: Tensor, seed: int) -> BasisGP:
     """A fitted model in eval mode, for `n x d` inputs and n targets."""
-    rows = torch.from_numpy(np.random.default_rng(seed).permutation(len(x))[:_SEARCH_ROWS]).sort().values
     search = _Selection(x, y, shapes, domain, seed)
-    is_whole = len(rows) == len(x) or x.shape[-1] == 1 or any(map(has_varying_limit, shapes))
-    small = search if is_whole else _Selection(x[rows], y[rows], shapes, domain, seed)
+    is_whole = len(x) <= _SEARCH_ROWS or x.shape[-1] == 1 or any(map(has_varying_limit, shapes))
+    small = search if is_whole else _Selection(*spread_rows(x, y, _SEARCH_ROWS), shapes, domain, seed)
     model = small.best()
     if small is not search:
         model = search.model(model.basis, model)

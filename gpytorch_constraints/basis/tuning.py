@@ -10,13 +10,15 @@ from ..numerics.optimiser import Optimiser
 from .model import BasisGP
 
 _ITERATIONS = 60
+_NATS = 0.1  # the most that a step may still gain at the end, however many rows there are
 
 
 def polish(model: BasisGP, bar: tqdm) -> float:
     """Climb from the model's current parameters, and return the marginal likelihood per row."""
     with torch.enable_grad():
         objective = Objective(ExactMarginalLogLikelihood(model.likelihood, model.train()), None, None, 0)
-        optimiser = Optimiser(objective.evaluate, objective.coordinates.current(), 10 * ROUGH)
+        tolerance = min(10 * ROUGH, _NATS / objective.num_observations)
+        optimiser = Optimiser(objective.evaluate, objective.coordinates.current(), tolerance)
         run(optimiser, _ITERATIONS, bar)
     objective.write(optimiser.x)
     return -float(optimiser.current.loss)

@@ -157,3 +157,15 @@ def test_l2mod_matches_quadrature():
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         maxmod(**{"train_x": uniform(9, 2), "train_y": line(9), **change})
+
+
+def test_many_rows_reveal_effects_that_a_subset_hides():
+    def function(x):
+        return torch.tanh(4 * x[:, 0]) + 0.06 * x[:, 3] + 0.25 * (x[:, 4] - 0.5) * (x[:, 6] - 0.5)
+
+    x = uniform(60_000, 8)
+    y, order = function(x) + 0.3 * torch.randn(60_000), torch.randperm(60_000)
+    model, shuffled = search(x, y, Increasing(0)).model, search(x[order], y[order], Increasing(0)).model
+    assert model.basis.blocks == [[0], [3], [4, 6]] and q2(model, function) > 0.998
+    assert len(model.train_targets) == 60_000
+    torch.testing.assert_close(shuffled(x[:50]).mode, model(x[:50]).mode, atol=1e-6, rtol=0)

@@ -17,6 +17,7 @@ from .layout import Layout, Move
 from .search import Search
 
 _KNOTS = (17, 9, 5, 4)  # for blocks of one input, two, and so on
+_MANY_ROWS = 2000  # beyond which those grow, at the rate that is best for a piecewise linear fit
 _MOST_FUNCTIONS = 1500
 _FLATTERY = 12.0  # nats for each knot
 _BEND = 0.01  # the least mean square effect of a spare knot, as a share of the posterior variance
@@ -25,11 +26,11 @@ _BEND = 0.01  # the least mean square effect of a spare knot, as a share of the 
 def completed(search: Search, bar: tqdm) -> tuple[BasisGP, list[Step]]:
     """The best model with all its hyperparameters fitted, and the step that completes its knots, if there is one."""
     (_, _, least, _), fit = search.best.move, search.best.fit
-    plain, layout = search.best_model(), _filled(least, search.unit_x.cpu().numpy())
+    plain, layout = search.best_model(), _filled(least, search.unit_x.cpu().numpy(), search.num_rows)
     rich, value = search.model(layout, fit), polish(plain, bar)
     # The search placed its knots to suit the data, which flatters them: spare knots predict better even where
     # they score somewhat worse.
-    value -= _FLATTERY * sum(len(knots) - 2 for knots in least.knots.values()) / len(search.unit_x)
+    value -= _FLATTERY * sum(len(knots) - 2 for knots in least.knots.values()) / search.num_rows
     if layout == least or polish(rich, bar) < value:
         return plain, []
     with torch.no_grad():
@@ -48,13 +49,13 @@ def completed(search: Search, bar: tqdm) -> tuple[BasisGP, list[Step]]:
     return (model, [search.step(search.best, state)]) if changed else (plain, [])
 
 
-def _filled(layout: Layout, x: np.ndarray) -> Layout:
+def _filled(layout: Layout, x: np.ndarray, num_rows: int) -> Layout:
     """Halve the cells that hold the most distinct values of `x`, or are the widest."""
     blocks = []
     for block in layout.blocks:
         knots = {number: list(own) for number, own in block}
         values = {number: np.unique(x[:, number]) for number in knots}
-        wanted = _KNOTS[min(len(block), len(_KNOTS)) - 1]
+        wanted = _KNOTS[min(len(block), len(_KNOTS)) - 1] * max(1, num_rows / _MANY_ROWS) ** (1 / (4 + len(block)))
         while short := [i for i in knots if len(knots[i]) < min(wanted, len(values[i]))]:
             own = knots[number := min(short, key=lambda i: len(knots[i]))]
             if math.prod(map(len, knots.values())) * (len(own) + 1) / len(own) > _MOST_FUNCTIONS / len(layout.blocks):

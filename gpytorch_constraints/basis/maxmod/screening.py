@@ -19,7 +19,8 @@ _POSITIONS = 24
 _LEAST_GAP = 1e-3
 _COST_OF_A_TERM = 1.5
 _CLEARLY = 2.0  # a z statistic
-_MOST_BLOCK_FUNCTIONS = 1300
+_MOST_BLOCK_FUNCTIONS, _MOST_REFINED = 1300, 600
+_MOST_ENTRIES = 2**25  # in a block's features
 
 
 class Screen:
@@ -27,6 +28,7 @@ class Screen:
         self._evidence, self._max_block_size, self._single_block = evidence, max_block_size, single_block
         self._directions = evidence.y.new_tensor(directions)
         x = evidence.x.cpu().numpy()
+        self._most_functions = min(_MOST_BLOCK_FUNCTIONS, _MOST_ENTRIES // len(x))
         # Polynomials of the ranks serve skewed inputs as well as even ones. Ties may leave fewer than four.
         ranks = 2 * scipy.stats.rankdata(x, axis=0).T / len(x) - 1
         terms = np.zeros((*ranks.shape, 5))
@@ -39,13 +41,13 @@ class Screen:
         self._positions = np.sort(np.c_[np.quantile(x, levels, axis=0).T, np.tile(levels[1::3], (len(ranks), 1))])
         self._quartiles = np.quantile(x, [0.25, 0.5, 0.75], axis=0).T
 
-    def moves(self, layout: Layout, residuals: Tensor, count: int, barred: set[int]) -> list[Move]:
+    def moves(self, layout: Layout, residuals: Tensor, count: int, barred: set[int], refine: bool) -> list[Move]:
         """Up to `count` moves of each kind, none of which activates a barred input."""
         residuals = residuals / residuals.square().mean().sqrt().clamp_min(1e-150)
         kinds = (
             self._activations(layout, residuals),
             self._links(layout, residuals),
-            self._refinements(layout, residuals),
+            self._refinements(layout, residuals) if refine else (),
         )
         return [move for moves in kinds for move in itertools.islice(self._allowed(layout, moves, barred), count)]
 
@@ -54,7 +56,7 @@ class Screen:
         for move in (move for move in moves if barred.isdisjoint(move.inputs)):
             new = set(move.layout.blocks) - set(layout.blocks)
             narrow = self._single_block or move.kind == "refine" or all(len(b) <= self._max_block_size for b in new)
-            if move.layout not in seen and narrow and all(size_of(block) <= _MOST_BLOCK_FUNCTIONS for block in new):
+            if move.layout not in seen and narrow and all(size_of(block) <= self._most_functions for block in new):
                 seen.add(move.layout)
                 yield move
 
@@ -103,7 +105,7 @@ class Screen:
     def _refinements(self, layout: Layout, residuals: Tensor) -> Iterable[Move]:
         """Each input's best position. A new knot adds a tent on its cell, times each function of the block's others."""
         found, x = [], self._evidence.x
-        for block in layout.blocks:
+        for block in (block for block in layout.blocks if self._single_block or size_of(block) < _MOST_REFINED):
             for number, knots in block:
                 positions, at = self._positions[number], np.array(knots)
                 positions = positions[abs(positions[:, None] - at).min(-1) > _LEAST_GAP]

@@ -2,6 +2,9 @@
 
 Each step screens the moves by their residuals, compares a short list by marginal likelihood, and picks among the best
 of those by the MaxMod criterion, which is computed from constrained modes. The step with the best evidence is kept.
+
+A step's cost grows with the rows, and so does the number of knots worth placing. So large data are searched on a
+subset, and then on a far larger one, only for the inputs and links that the first could not show.
 """
 
 import contextlib
@@ -18,6 +21,7 @@ from ...shapes import Decreasing, Increasing, LinearInequality, Shape, select
 from ..features import spline_values
 from ..model import BasisGP
 from ..pooled import PooledKernel
+from ..subsets import spread_rows
 from .distance import Spline, mean_square_difference
 from .evidence import Evidence, Fit
 from .history import History, Step
@@ -31,6 +35,8 @@ _FINALISTS = 3
 _LEAST_DELIVERED = 0.2  # of the fall in error that a new input promises without the shapes
 _MUCH_UNEXPLAINED = 0.03
 _SMALL = 80  # rows or functions, up to which comparing more moves costs little
+_LARGE = 300  # functions, above which solving a move costs too much to do it for several
+_FIRST_ROWS, _MOST_ROWS, _MOST_VALUES = 2000, 50_000, 2**23
 
 
 class Options(NamedTuple):
@@ -54,18 +60,12 @@ class State(NamedTuple):
 
 class Search:
     def __init__(self, x: Tensor, y: Tensor, shapes: Sequence[Shape], domain: Tensor, options: Options) -> None:
-        self._x, self._y, self._shapes, self.options, self._domain = x, y, shapes, options, domain.cpu().numpy()
-        width = domain[1] - domain[0]
-        self.unit_x = ((x.double() - domain[0]) / width.where(width > 0, 1.0)).clamp(0, 1)
-        everything = Layout(tuple(((i, (0.0, 1.0)),) for i, wide in enumerate((width > 0).tolist()) if wide))
+        self._whole, self._shapes, self.options, self._domain = (x, y), shapes, options, domain.cpu().numpy()
+        widths = (domain[1] - domain[0]).tolist()
+        everything = Layout(tuple(((i, (0.0, 1.0)),) for i, width in enumerate(widths) if width > 0))
         data = BasisGP(x, y, everything.basis(self._domain))._data  # raises if a row is outside the domain
-        self.scale = float(data.scale)
-        self._evidence = Evidence(self.unit_x, data.centred() / data.scale)
-        directions = _directions(shapes, x.shape[-1])
-        self._screen = Screen(self._evidence, directions, options.max_block_size, options.single_block)
-        self._barred: set[int] = set()  # inputs in which the data want what the shapes forbid
-        self._tried: set[int] = set()  # inputs that led nowhere from the best step
-        self._stalled = 0.0
+        self.scale, self.num_rows = float(data.scale), len(y)
+        self._use_rows(_FIRST_ROWS)
         self._least = layout = first_layout(shapes, domain, x.dtype, single_block=options.single_block)
         start = self.solved(Move("start", tuple(layout.knots), layout), self._evidence.refit(layout, [1.0]))
         if start.mode is None and not any(map(_is_local, shapes)):
@@ -73,17 +73,50 @@ class Search:
         self._origin = start.fit.evidence
         self.best = self._current = start._replace(path=(self.step(start, start),))
 
+    def _use_rows(self, count: int) -> None:
+        self._x, self._y = spread_rows(*self._whole, count)
+        x, y, (lower, upper) = self._x.double(), self._y.double(), self._x.new_tensor(self._domain, dtype=torch.float64)
+        self.unit_x = ((x - lower) / (upper - lower).where(upper > lower, 1.0)).clamp(0, 1)
+        self._evidence = Evidence(self.unit_x, (y - y.mean()) / self.scale)
+        directions = _directions(self._shapes, x.shape[-1])
+        self._screen = Screen(self._evidence, directions, self.options.max_block_size, self.options.single_block)
+        self._barred: set[int] = set()  # inputs in which the data want what the shapes forbid
+        self._tried: set[int] = set()  # inputs that led nowhere from the best step
+        self._stalled, self._is_wide = 0.0, count > _FIRST_ROWS
+
+    def _widen(self) -> bool:
+        """Go on from the best step with more rows, if there are any."""
+        count = min(self.num_rows, _MOST_ROWS, _MOST_VALUES // self._x.shape[-1])
+        if count <= len(self._y) or self.best.mode is None:
+            return False
+        self._use_rows(count)
+        move, fit, *_, path = self.best
+        self._origin = self._evidence.refit(self._least, [1.0]).evidence
+        state = self.solved(move, self._evidence.refit(move.layout, [fit.lengthscale]))
+        self.best = self._current = state._replace(path=path)
+        return True
+
     def history(self) -> History:
         return History(self.best.path)
 
     def advance(self) -> bool:
         """Make one move, or return False."""
+        return self._move() or (self._widen() and self._move())
+
+    def _move(self) -> bool:
         layout, fit = self._current.move.layout, self._current.fit
         if self._stalled >= _PATIENCE or (fit.noise < self.options.tolerance and self._current.mode):
             return self._undo(self.best) or self._try_again()
-        count = 8 if min(len(self._y), layout.num_functions) <= _SMALL else 3
-        moves = self._screen.moves(layout, self._evidence.residuals(layout, fit), count, self._barred | self._tried)
-        ranked = self._ranked(self._current, moves)
+        count = 8 if min(len(self._y), layout.num_functions) <= _SMALL and not self._is_wide else 3
+        residuals, barred = self._evidence.residuals(layout, fit), self._barred | self._tried
+        ranked = self._ranked(self._current, self._screen.moves(layout, residuals, count, barred, not self._is_wide))
+        # A move that loses may open the way to a gain, but only a cheap one is worth the gamble.
+        ranked = [
+            (move, own)
+            for move, own in ranked
+            if own.evidence > fit.evidence
+            or not (self._is_wide or (self.best.mode and min(len(self._y), move.layout.num_functions) > _LARGE))
+        ]
         if not ranked:
             return self._undo(self.best)
         if ranked[0][1].evidence < fit.evidence + _CLEAR_GAIN and self._current.mode:
@@ -91,7 +124,8 @@ class Search:
             ranked = [pair for pair in ranked if pair[0].kind != "refine"] or ranked
         gain = ranked[0][1].evidence - fit.evidence
         # A move that gains far less than the best is not worth its criterion, which chance alone can make large.
-        finalists = [pair for pair in ranked[:_FINALISTS] if pair[1].evidence - fit.evidence >= min(gain, gain / 2)]
+        ranked = ranked[: _FINALISTS if layout.num_functions <= _LARGE else 1]
+        finalists = [pair for pair in ranked if pair[1].evidence - fit.evidence >= min(gain, gain / 2)]
         states = [self.solved(*self._placed(*pair)) for pair in finalists]
         chosen = max(states, key=lambda state: self._criterion(self._current, state)[1])
         fresh = chosen.move.layout.knots.keys() - layout.knots.keys()
@@ -139,9 +173,10 @@ class Search:
                 return True
         return False
 
-    def model(self, layout: Layout, fit: Fit) -> BasisGP:
-        """With the pooled hyperparameters."""
-        model = BasisGP(self._x, self._y, layout.basis(self._domain), self._shapes, seed=self.options.seed)
+    def model(self, layout: Layout, fit: Fit, *, whole: bool = True) -> BasisGP:
+        """With the pooled hyperparameters, on all the rows or on those being searched."""
+        x, y = self._whole if whole else (self._x, self._y)
+        model = BasisGP(x, y, layout.basis(self._domain), self._shapes, seed=self.options.seed)
         kernel = cast(PooledKernel, model.covar_module)
         kernel.initialize(raw_scales=kernel.raw_start(fit.lengthscale, fit.variance * max(1, len(layout.blocks))))
         model.likelihood.noise = self._y.new_tensor(max(fit.noise, 2e-8) * self.scale**2)
@@ -157,7 +192,7 @@ class Search:
     @torch.no_grad()
     def solved(self, move: Move, fit: Fit, model: BasisGP | None = None) -> State:
         with contextlib.suppress(InfeasibleConstraintError):
-            model = model or self.model(move.layout, fit)
+            model = model or self.model(move.layout, fit, whole=False)
             coefficients, data = model._solve()[1], model._data
             error = (spline_values(data.groups, data.x, coefficients) - data.centred()).square().mean() / self.scale**2
             return State(move, fit, Spline.of(model.basis, coefficients), float(error))
