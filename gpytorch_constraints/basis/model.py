@@ -261,7 +261,7 @@ class BasisGP(DataHolder):
         entries = {"structure": structure.save(), "train_x": self._data.x, "train_y": self._data.y}
         if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):  # data too, which GPyTorch does not save
             entries["train_noise"] = self.likelihood.noise_covar.noise
-        return {"format_version": torch.tensor(saving.FORMAT_VERSION), **entries}
+        return {"format_version": torch.tensor(saving.FORMAT_VERSION, device="cpu"), **entries}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -88,7 +88,7 @@ def roots_times(groups: Sequence[Group], roots: Sequence[Tensor], columns: Tenso
 def cholesky(matrix: Tensor) -> Tensor:
     """The factor of a covariance. Any further jitter is relative to each variance."""
     factor, failed = torch.linalg.cholesky_ex(matrix)
-    if not (failed.any() or factor[..., -1, -1].isinf().any()):
+    if not failed.logical_or(factor[..., -1, -1].isinf()).any():
         return factor
     if not matrix.isfinite().all():
         raise NonFiniteError("The model's covariance has NaN or infinite values. Check its kernel and parameters.")

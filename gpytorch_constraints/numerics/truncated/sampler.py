@@ -12,7 +12,7 @@ from ..sequences import derived_seed
 from .frame import Frame, find_frame
 from .mixing import correlation, is_drifting
 from .trajectory import Billiard
-from .walls import Walls, least_slack
+from .walls import LeastSlack, Walls
 
 _NEARLY_INDEPENDENT = 0.2  # the autocorrelation that thinning aims for
 _TRUSTED = 0.4  # at this autocorrelation, the effective sample size is 3/7 of the draws
@@ -26,6 +26,7 @@ class _Chain:
 
     def __init__(self, frame: Frame) -> None:
         self.frame, self.billiard = frame, Billiard(frame.walls)
+        self._near, self._distant = LeastSlack(frame.walls), LeastSlack(frame.distant)
 
     def step(self, position: Tensor, generator: torch.Generator) -> Tensor:
         """Given a noisy look at `tether @ z`, the Gaussian is round again, and its trajectories are known exactly."""
@@ -34,7 +35,7 @@ class _Chain:
         look += torch.empty_like(look, dtype=torch.float32).normal_(generator=generator)
         velocity = torch.empty_like(position, dtype=torch.float32).normal_(generator=generator).to(position)
         end, arrived = self.billiard.travel(position, velocity, frame.pull.unsqueeze(1) + look @ frame.tether)
-        accepted = arrived & (least_slack(frame.walls, end) > 0) & (least_slack(frame.distant, end) > 0)
+        accepted = arrived & (self._near(end) > 0) & (self._distant(end) > 0)
         if not arrived.any(-1).all():
             raise ConvergenceError(
                 f"No trajectory of the sampler ended within {self.billiard.most_passes:,} bounces. "
@@ -142,7 +143,7 @@ class TruncatedNormal:
         frame = self._warm.chain.frame
         with torch.inference_mode(False), torch.no_grad():
             points = torch.baddbmm(frame.origin.unsqueeze(1), history.flatten(1, 2)[:, :count], frame.basis.mT)
-            if not (least_slack(self._walls, points) >= -self._walls.tolerance).all():
+            if not (LeastSlack(self._walls)(points) >= -self._walls.tolerance).all():
                 raise ConvergenceError("Rounding took a draw outside the constraints by more than their tolerance.")
         return points
 

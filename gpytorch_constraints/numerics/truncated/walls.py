@@ -57,12 +57,19 @@ class Sums:
         return self.total(self.least(row_slack))
 
 
-def least_slack(walls: Walls, points: Tensor) -> Tensor:
-    """`members x count`: the smallest slack among the plain rows and the bounds. It is negative outside."""
-    slack, summed = walls.slack(points), walls.bound >= 0
-    of_bounds = Sums(walls.bound[summed], walls.term[summed]).slack(slack[..., summed])
-    of_rows = slack.masked_fill_(summed, math.inf)
-    return torch.cat([of_rows, of_bounds, points.new_full((*points.shape[:-1], 1), math.inf)], -1).amin(-1)
+class LeastSlack:
+    """The smallest slack among the plain rows and the bounds. It is negative outside."""
+
+    def __init__(self, walls: Walls) -> None:
+        self._walls, self._summed = walls, (walls.bound >= 0).nonzero().squeeze(-1)
+        self._sums = Sums(walls.bound[self._summed], walls.term[self._summed])
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """`members x count`, for `members x count x dim` points."""
+        slack = self._walls.slack(points)
+        of_bounds = self._sums.slack(slack[..., self._summed])
+        of_rows = slack.index_fill_(-1, self._summed, math.inf)
+        return torch.cat([of_rows, of_bounds, points.new_full((*points.shape[:-1], 1), math.inf)], -1).amin(-1)
 
 
 def unit_rows(rows: Tensor, slack: Tensor, reach: float) -> tuple[Tensor, Tensor]:
