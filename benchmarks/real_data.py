@@ -40,14 +40,19 @@ def worst_violation(regressor: ShapeConstrainedRegressor, spec: dict[str, Any], 
     return worst
 
 
+def split(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    train, test = np.split(np.random.default_rng(seed).permutation(count), [min(count // 2, 100)])
+    return train, test[:2000]
+
+
 def splits(folder: Path, spec: dict[str, Any], seeds: int, intervals: bool) -> Iterator[list[float]]:
     table = pd.read_csv(folder / spec["file"])[[*spec["inputs"], spec["target"]]].dropna().astype(float)
     X, y = table[spec["inputs"]], table[spec["target"]]
     shapes = [KINDS[kind][0](name) for name, kinds in spec["constraints"].items() for kind in kinds]
     regressor = ShapeConstrainedRegressor([*shapes, Bounded(*spec["target_bounds"])], domain=[X.min(), X.max()])
     for seed in range(seeds):
-        train, test = np.split(np.random.default_rng(seed).permutation(len(y)), [min(len(y) // 2, 100)])
-        test_X, test_y, start = X.iloc[test[:2000]], y.iloc[test[:2000]], time.perf_counter()
+        train, test = split(len(y), seed)
+        test_X, test_y, start = X.iloc[test], y.iloc[test], time.perf_counter()
         regressor.fit(X.iloc[train], y.iloc[train])
         fitted = time.perf_counter()
         lower, upper = regressor.predict_interval(test_X) if intervals else (np.nan, np.nan)

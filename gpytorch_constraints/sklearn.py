@@ -75,8 +75,9 @@ class ShapeConstrainedRegressor(RegressorMixin, BaseEstimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The posterior mode, and if asked, the standard deviation of the function, without noise."""
-        posterior = self._posterior(X)
-        return (posterior.mode.numpy(), posterior.stddev.numpy()) if return_std else posterior.mode.numpy()
+        posterior, dtype = self._posterior(X)
+        mode = posterior.mode.numpy().astype(dtype)
+        return (mode, posterior.stddev.numpy().astype(dtype)) if return_std else mode
 
     def predict_interval(self, X: Any, coverage: float = 0.95, *, noise: bool = True) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends for a new observation, clipped to the bounds.
@@ -85,7 +86,7 @@ class ShapeConstrainedRegressor(RegressorMixin, BaseEstimator):
         So they are widened, as in linear regression. Without `noise`, this gives the function's own quantiles.
         """
         tail = (1 - as_fraction(coverage, "coverage", 0.95)) / 2
-        posterior = self._posterior(X, self._noise() if noise else False)
+        posterior, dtype = self._posterior(X, self._noise() if noise else False)
         lower, middle, upper = posterior.quantile([tail, 0.5, 1 - tail]).numpy()
         if noise:
             rows = len(self.y_train_)
@@ -95,14 +96,14 @@ class ShapeConstrainedRegressor(RegressorMixin, BaseEstimator):
             lower, upper = (middle + factor * (end - middle) for end in (lower, upper))
             lower, upper = np.minimum(lower, posterior.mode.numpy()), np.maximum(upper, posterior.mode.numpy())
         bounds = constant_bounds(self.model_.shape_constraints)
-        return lower.clip(*bounds), upper.clip(*bounds)
+        return lower.clip(*bounds).astype(dtype), upper.clip(*bounds).astype(dtype)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = None) -> np.ndarray:
         """`n x n_samples` draws of the function, each with the shapes. `random_state` defaults to the estimator's."""
-        posterior, count = self._posterior(X), as_integer(n_samples, "n_samples", 1)
+        (posterior, dtype), count = self._posterior(X), as_integer(n_samples, "n_samples", 1)
         generator = check_random_state(self.random_state if random_state is None else random_state)
         with seeded(int(generator.randint(2**31 - 1)), torch.device("cpu")):
-            return posterior.sample((count,)).T.numpy()
+            return posterior.sample((count,)).T.numpy().astype(dtype)
 
     def _noise(self) -> torch.Tensor:
         """The fitted noise ignores the shapes. Where they keep the model from the data, its residuals say more."""
@@ -110,10 +111,11 @@ class ShapeConstrainedRegressor(RegressorMixin, BaseEstimator):
         residuals = self.model_(*self.model_.train_inputs).mean - self.model_.train_targets
         return self.model_.likelihood.noise.maximum(residuals.square().mean())
 
-    def _posterior(self, X: Any, noise: Any = False) -> ConstrainedPosterior:
+    def _posterior(self, X: Any, noise: Any = False) -> tuple[ConstrainedPosterior, np.dtype]:
+        """It is computed in float64. Results take the dtype of X, if that is float32."""
         check_is_fitted(self, "model_")
-        X = validate_data(self, X, dtype=np.float64, reset=False)
-        return self.model_(self._inputs(X), observation_noise=noise)
+        X = validate_data(self, X, dtype=[np.float64, np.float32], reset=False)
+        return self.model_(self._inputs(X.astype(np.float64)), observation_noise=noise), X.dtype
 
     def _inputs(self, X: np.ndarray) -> torch.Tensor:
         X = X.clip(*self.domain_)

@@ -132,3 +132,11 @@ def test_the_rows_that_choose_the_structure_do_not_depend_on_order_or_units():
     first = ShapeConstrainedRegressor(Increasing()).fit(X, y).predict(X)
     second = ShapeConstrainedRegressor(Increasing()).fit(1e3 * X[order] - 7, 1e-3 * y[order]).predict(1e3 * X - 7)
     np.testing.assert_allclose(1e3 * second, first, atol=1e-5)
+
+
+def test_results_are_float32_for_float32_inputs():
+    X = np.linspace(0, 1, 20, dtype=np.float32)[:, None]
+    regressor = ShapeConstrainedRegressor(Increasing()).fit(X, X[:, 0] ** 2)
+    results = [*regressor.predict(X, return_std=True), *regressor.predict_interval(X), regressor.sample_y(X)]
+    assert {part.dtype for part in results} == {np.dtype(np.float32)}
+    np.testing.assert_allclose(results[0], regressor.predict(X.astype(np.float64)), atol=1e-7)

@@ -169,3 +169,11 @@ def test_many_rows_reveal_effects_that_a_subset_hides():
     assert model.basis.blocks == [[0], [3], [4, 6]] and q2(model, function) > 0.998
     assert len(model.train_targets) == 60_000
     torch.testing.assert_close(shuffled(x[:50]).mode, model(x[:50]).mode, atol=1e-6, rtol=0)
+
+
+def test_an_event_too_rare_for_the_first_subset_is_found():
+    x = uniform(30_000, 3)
+    x[:, 1] = torch.arange(30_000) < 4
+    model = search(x, x[:, 1], Bounded(0)).model
+    assert model.basis.blocks == [[1]]
+    torch.testing.assert_close(model(x[:8]).mode, x[:8, 1], atol=1e-3, rtol=0)

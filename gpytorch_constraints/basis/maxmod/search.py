@@ -177,9 +177,10 @@ class Search:
         """With the pooled hyperparameters, on all the rows or on those being searched."""
         x, y = self._whole if whole else (self._x, self._y)
         model = BasisGP(x, y, layout.basis(self._domain), self._shapes, seed=self.options.seed)
-        kernel = cast(PooledKernel, model.covar_module)
-        kernel.initialize(raw_scales=kernel.raw_start(fit.lengthscale, fit.variance * max(1, len(layout.blocks))))
-        model.likelihood.noise = self._y.new_tensor(max(fit.noise, 2e-8) * self.scale**2)
+        kernel, own = cast(PooledKernel, model.covar_module), float(model._data.scale) ** 2
+        variance = fit.variance * max(1, len(layout.blocks)) * self.scale**2 / own
+        kernel.initialize(raw_scales=kernel.raw_start(fit.lengthscale, variance))
+        model.likelihood.noise = y.new_tensor(max(fit.noise * self.scale**2, 2e-8 * own))
         return model
 
     @torch.no_grad()
