@@ -1,8 +1,8 @@
 """CPU tensors that pass for CUDA ones, so that the code for accelerators runs, and is checked, without a GPU.
 
 A mark on a tensor's storage says that it is "on the device". Every torch call is held to CUDA's rules: no mixing with
-host tensors, no NumPy, and generators of the right device. Calls that would make the host wait are counted. It says
-nothing about speed, rounding, or which operations CUDA implements.
+host tensors, no NumPy, no products of integer matrices, and generators of the right device. Calls that would make the
+host wait are counted. It says nothing about speed, memory or rounding.
 """
 
 import collections
@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 DEVICE = torch.device("cuda", 63)
 
 _MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "expand_as", "view_as", "reshape_as", "backward"}
+_PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "mv", "bmm", "addmm", "baddbmm"}
 _NEEDS_HOST = {"numpy", "__array__"}
 _WAITS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "cpu", "equal", "allclose", "nonzero"}
 _WAITS |= {"unique", "masked_select", "linalg_cholesky", "linalg_solve", "linalg_inv", "linalg_eigh", "linalg_svd"}
@@ -74,6 +75,8 @@ class SimulatedCuda(TorchFunctionMode):
             return DEVICE if on_device else device, *rest
         if on_device and name in _NEEDS_HOST:
             raise TypeError(f"{name} of a CUDA tensor")
+        if on_device and name in _PRODUCTS and not tensors[0].is_floating_point():
+            raise RuntimeError(f"CUDA has no {name} of integers")
         if name == "grad":
             gradients = function(*arguments, **options)
             return tuple(_marked(g, _is_marked(of)) for g, of in zip(gradients, _tensors(arguments[1]), strict=True))

@@ -75,6 +75,7 @@ def test_cuda_agrees_with_the_cpu(case):
     [
         lambda x: x + torch.ones(3),
         lambda x: x[:2].numpy(),
+        lambda x: x.long() @ x.long(),
         lambda x: torch.ones(3)[x > 0],
         lambda x: torch.empty_like(x).normal_(generator=torch.Generator()),
         lambda x: torch.cat([x, x.cpu()]),
