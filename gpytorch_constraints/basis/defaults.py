@@ -13,6 +13,8 @@ from .data import Data
 
 _FIRST_NOISE, _LEAST_NOISE = 0.01, 1e-8  # as shares of the targets' variance
 _NOISE_SPREAD = 4.0  # the prior sd of its log: enough to stop a few noisy rows from being interpolated
+_LOST_ROWS = 3.0  # about two go to the mean and the kernel; the third allows for taking those as known
+_FEW_ROWS, _ENOUGH_ROWS = 12, 24  # per input
 
 
 class InUnits(Interval):
@@ -39,6 +41,25 @@ class InUnits(Interval):
         return f"InUnits(positive={self.positive})"
 
 
+class NoisePrior(NormalPrior):
+    """A prior on the log variance, tilted so that the estimate divides its sum of squares by `rows - lost`.
+
+    The other hyperparameters are fitted to the same rows. Without the tilt the noise comes out too small, and bands too
+    narrow. It fades out on few rows, where it would make a function without noise pass for noise.
+    """
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(0.0, _NOISE_SPREAD, validate_args=False)
+        self.follow(data)
+
+    def follow(self, data: Data) -> None:
+        rows = data.num_rows / max(1, sum(group.inputs.numel() for group in data.groups))
+        self.lost = _LOST_ROWS * min(max((rows - _FEW_ROWS) / (_ENOUGH_ROWS - _FEW_ROWS), 0), 1)
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        return super().log_prob(x) + self.lost / 2 * x
+
+
 def noise_units(data: Data) -> InUnits:
     variance = data.scale.square().expand(data.batch_shape).unsqueeze(-1)
     return InUnits(_LEAST_NOISE * variance, _FIRST_NOISE * variance, positive=True)
@@ -52,7 +73,7 @@ def default_likelihood(data: Data) -> gpytorch.likelihoods.GaussianLikelihood:
     likelihood = gpytorch.likelihoods.GaussianLikelihood(
         noise_constraint=noise_units(data), batch_shape=data.batch_shape
     )
-    add_normal_prior(likelihood.noise_covar, "raw_noise", _NOISE_SPREAD)
+    add_prior(likelihood.noise_covar, "raw_noise", NoisePrior(data))
     return likelihood
 
 
@@ -66,9 +87,8 @@ def default_mean(data: Data) -> gpytorch.means.ConstantMean:
     return gpytorch.means.ConstantMean(constant_constraint=mean_units(data), batch_shape=data.batch_shape)
 
 
-def add_normal_prior(module: gpytorch.Module, name: str, sd: float) -> None:
-    """A prior about 0 on a raw parameter. Unlike GPyTorch's shortcut for that, it can be pickled."""
-    prior = NormalPrior(0.0, sd, validate_args=False)
+def add_prior(module: gpytorch.Module, name: str, prior: NormalPrior) -> None:
+    """On a raw parameter. Unlike GPyTorch's shortcut for that, it can be pickled."""
     module.register_prior(f"{name}_prior", prior, functools.partial(_get, name), functools.partial(_set, name))
 
 

@@ -30,6 +30,7 @@ from .marginal import PriorCovariance, SplinePrior
 from .pooled import PooledKernel
 from .posterior import ConstrainedPosterior, centred_blocks
 from .prior import Prior
+from .rebasing import rebase
 from .rows import Rows, Units
 from .saving import Structure, constructor_arguments
 from .solution import Problem, Solution
@@ -276,6 +277,7 @@ class BasisGP(DataHolder):
                 )
             x, y = (saved[name].to(self._data.x, copy=True) for name in ("train_x", "train_y"))
             self._data = checks.checked_data(basis, x, y, self._data.sharded)
+            rebase(self, self._data)
             if "train_noise" in saved:
                 self.likelihood.noise_covar.noise = saved["train_noise"].to(y, copy=True)
             self._set_structure(basis, shapes, **options)

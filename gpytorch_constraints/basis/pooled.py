@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..inputs import as_tensor, broadcast_shape
 from .bases import BSplineBasis
 from .data import Data
-from .defaults import add_normal_prior
+from .defaults import add_prior
 
 _LENGTHSCALE = 0.4  # the prior median, as a share of the domain's width
 _PIECES = 8  # of a warp
@@ -59,7 +59,7 @@ class PooledKernel(gpytorch.Module):
         self.register_buffer("variance", (data.scale.square() / count).expand(self.batch_shape).clone())
         self.register_buffer("spreads", like.new_tensor(spreads).repeat_interleave(like.new_tensor(self._sizes).long()))
         self.register_parameter("raw_scales", nn.Parameter(like.new_zeros(*self.batch_shape, sum(self._sizes))))
-        add_normal_prior(self, "raw_scales", 1.0)
+        add_prior(self, "raw_scales", gpytorch.priors.NormalPrior(0.0, 1.0, validate_args=False))
 
         centres = (torch.arange(_PIECES).to(like) + 0.5) / _PIECES
         correlation = (-(((centres - centres.unsqueeze(-1)) / _WARP_CORRELATION) ** 2) / 2).exp()

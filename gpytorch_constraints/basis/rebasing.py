@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from .data import Data
-from .defaults import InUnits, mean_units, noise_units
+from .defaults import InUnits, NoisePrior, mean_units, noise_units
 from .pooled import PooledKernel
 
 _FAR = 3.0
@@ -20,6 +20,8 @@ def rebase(model: nn.Module, data: Data) -> None:
                 outputscale = module.outputscale
                 module.variance.copy_(variance)
                 module.outputscale = outputscale
+        if isinstance(module, NoisePrior):
+            module.follow(data)
         for name, parameter in module.named_parameters(recurse=False):
             old = getattr(module, f"{name}_constraint", None)
             if isinstance(old, InUnits):

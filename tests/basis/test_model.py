@@ -86,6 +86,21 @@ def test_the_default_kernel_is_the_same_in_each_of_its_forms(knots):
     assert_close(*(model.eval()(x).mode for model in models), atol=1e-5, rtol=0)
 
 
+def test_the_default_noise_errs_a_little_high_and_exact_data_stay_exact():
+    x = uniform(300, 30, 1)
+    noisy = fitted(BasisGP(x, torch.sigmoid(12 * x[..., 0] - 6) + 0.05 * torch.randn(300, 30), LINE), num_restarts=0)
+    assert 1 < noisy.likelihood.noise.mean() / 0.05**2 < 1.15
+    x = line(7)
+    exact = fitted(BasisGP(x, (9 * x).sin(), HatBasis.uniform((0, 1), 40)))
+    assert_close(exact(x).mode, (9 * x).sin(), atol=0.02, rtol=0)
+
+
+def test_the_objective_follows_loaded_data():
+    saved, other = BasisGP(*wavy(40), LINE), BasisGP(*wavy(5), LINE)
+    other.load_state_dict(saved.state_dict())
+    assert_close(*(mll_of(model)(model(*model.train_inputs), model.train_targets) for model in (saved, other)))
+
+
 def test_other_objectives_and_optimisers_work():
     from botorch.fit import fit_gpytorch_mll
 
