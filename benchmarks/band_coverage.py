@@ -15,6 +15,8 @@ CASES = {
     "flat, then rising": (lambda x: (2 * x - 1).clamp_min(0) ** 2, [Increasing()]),
     "logarithm, increasing": (lambda x: torch.log1p(10 * x) / 2.4, [Increasing()]),
     "parabola, non-negative": (lambda x: 3 * (x - 0.4) ** 2, [Bounded(0)]),
+    "exponential decay, convex": (lambda x: torch.exp(-6 * x), [Convex()]),
+    "straight line, convex": (lambda x: x, [Convex()]),
     "hinge, convex": (lambda x: (2 * x - 1).clamp_min(0), [Convex()]),
     "bump on zero, non-negative": (lambda x: torch.exp(-50 * (x - 0.4) ** 2), [Bounded(0)]),
     "sigmoid, increasing in [0, 1]": (lambda x: torch.sigmoid(20 * (x - 0.5)), [Increasing(), Bounded(0, 1)]),

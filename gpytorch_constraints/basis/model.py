@@ -53,7 +53,7 @@ class BasisGP(DataHolder):
         likelihood: A Gaussian likelihood. The default learns one noise level, down to 1e-8 of the targets' variance.
         mean_module: A mean of all d inputs, additive over the blocks. The default is a constant.
         covar_module: A list with one kernel per block, or one kernel shared by blocks of equal size. A kernel sees only
-            its block's columns. The default is a product of Matern 5/2 kernels with pooled hyperparameters.
+            its block's columns. The default is a product of Matern kernels with pooled hyperparameters.
         noise: Known noise variances, one number or `... x n`, in place of a likelihood. They may be very small.
         solver: As for `QPLayer`.
         seed: Fixes the draws behind the posterior's mean, variance and quantiles.
@@ -86,15 +86,15 @@ class BasisGP(DataHolder):
     ) -> None:
         if not isinstance(basis, BSplineBasis):
             raise ValueError(f"basis is a {type(basis).__name__}; expected a HatBasis or a BSplineBasis.")
-        data = checks.checked_data(basis, train_x, train_y, sharded)
+        data, shapes = checks.checked_data(basis, train_x, train_y, sharded), as_shapes(shape_constraints)
         given = dict(zip(_MODULES, (likelihood, mean_module, covar_module), strict=True))
         super().__init__(basis, data, checks.checked_likelihood(likelihood, noise, data))
         self._custom = [name for name, module in given.items() if module is not None]
         self.mean_module = defaults.default_mean(data) if mean_module is None else mean_module
         self.covar_module = kernels.checked_kernels(
-            PooledKernel(basis, data) if covar_module is None else covar_module, basis
+            PooledKernel(basis, data, shapes) if covar_module is None else covar_module, basis
         )
-        self._set_structure(basis, as_shapes(shape_constraints), solver=solver, seed=seed, num_draws=num_draws)
+        self._set_structure(basis, shapes, solver=solver, seed=seed, num_draws=num_draws)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

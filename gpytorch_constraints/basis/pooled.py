@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..inputs import as_tensor, broadcast_shape
+from ..shapes import Concave, Convex, Shape, select
 from .bases import BSplineBasis
 from .data import Data
 from .defaults import add_prior
@@ -17,6 +18,9 @@ _LENGTHSCALE = 0.4  # the prior median, as a share of the domain's width
 _PIECES = 8  # of a warp
 _ROUNDING = 0.6 / _PIECES  # the distance over which one piece's slope turns into the next
 _WARP_CORRELATION = 0.37  # the distance over which a warp's log slope varies
+# A factor is `(1 + r + a r^2 + b r^3) exp(-r)` at r = rate * distance, plus a straight line of some variance.
+_USUAL = (math.sqrt(5), 1 / 3, 0.0, 0.0)  # rate, a, b and that variance: Matern 5/2
+_CURVED = (math.sqrt(7), 2 / 5, 1 / 15, 2.0)  # Matern 7/2
 
 
 class Spreads(NamedTuple):
@@ -40,14 +44,20 @@ class PooledKernel(gpytorch.Module):
 
     A warp is a smooth increasing map of the domain. Where it is flat, the function is expected to be flat, and that is
     what keeps truncation from tilting a plateau. All raw parameters are one tensor, with a standard normal prior.
+
+    An input with a convex or concave shape gets Matern 7/2 plus a straight line. Truncation bends a straight stretch
+    unless the prior can give it a slope without curvature, and that curvature is smooth.
     """
 
     lower: Tensor
     widths: Tensor
     variance: Tensor
     spreads: Tensor
+    forms: Tensor
 
-    def __init__(self, basis: BSplineBasis, data: Data, spreads: Spreads | None = None) -> None:
+    def __init__(
+        self, basis: BSplineBasis, data: Data, shapes: Sequence[Shape], spreads: Spreads | None = None
+    ) -> None:
         super().__init__()
         self.batch_shape, like = data.batch_shape, data.offset
         lower, upper = basis.domain.nan_to_num(posinf=1.0, neginf=0.0).to(like)
@@ -58,6 +68,10 @@ class PooledKernel(gpytorch.Module):
         self.register_buffer("widths", (upper - lower).where(upper > lower, 1.0))
         self.register_buffer("variance", (data.scale.square() / count).expand(self.batch_shape).clone())
         self.register_buffer("spreads", like.new_tensor(spreads).repeat_interleave(like.new_tensor(self._sizes).long()))
+        curved = {
+            i for shape in shapes if isinstance(shape, Convex | Concave) for i in select(shape, "dim", len(lower))
+        }
+        self.register_buffer("forms", like.new_tensor([_CURVED if i in curved else _USUAL for i in range(len(lower))]))
         self.register_parameter("raw_scales", nn.Parameter(like.new_zeros(*self.batch_shape, sum(self._sizes))))
         add_prior(self, "raw_scales", gpytorch.priors.NormalPrior(0.0, 1.0, validate_args=False))
 
@@ -119,25 +133,26 @@ class PooledKernel(gpytorch.Module):
         units = self.spreads.new_tensor([1.0, 1.0, 1.0, own, own, own])
         return units.repeat_interleave(units.new_tensor(self._sizes).long()).double()
 
-    def ramps(self, values: Tensor, inputs: Tensor) -> Tensor:
-        """`g x m x pieces`, for `g x m` values of g inputs. Times the slopes, they give the warped values."""
+    def _factor(self, values: Tensor, inputs: Tensor, slopes: Tensor) -> Tensor:
+        """`... x g x m x m`, for `g x m` values of g inputs. Its variance is 1 on average over the domain."""
         unit = ((values - self.lower[inputs, None]) / self.widths[inputs, None]).unsqueeze(-1)
         beyond = nn.functional.softplus(unit - self.joints, beta=1 / _ROUNDING, threshold=40)
-        return -torch.diff(beyond, prepend=unit, append=torch.zeros_like(unit))
+        warped = -torch.diff(beyond, prepend=unit, append=torch.zeros_like(unit)) @ slopes[..., inputs, :, None]
+        *form, trend = self.forms[inputs, :, None, None].unbind(1)
+        share, centred = 1 / (1 + trend / 12), unit - 0.5
+        return torch.addcmul(share * trend * centred * centred.mT, share, matern(warped, form))
 
     def forward(self, coordinates: Sequence[Tensor], inputs: Tensor, blocks: Sequence[int]) -> list[Tensor]:
         """The `... x g x m x m` factors of some blocks, from `g x m` values of each of their `g x k` inputs."""
         slopes, variances = self.scales()
-        factors = [
-            matern(self.ramps(values, numbers) @ slopes[..., numbers, :, None])
-            for values, numbers in zip(coordinates, inputs.T, strict=True)
-        ]
+        factors = [self._factor(values, numbers, slopes) for values, numbers in zip(coordinates, inputs.T, strict=True)]
         variance = variances[..., list(blocks), None, None]
         return [variance * factors[0], *factors[1:]] if factors else [variance]
 
 
-def matern(column: Tensor) -> Tensor:
-    """The Matern 5/2 correlations of `... x m x 1` values, given in lengthscales."""
-    column = math.sqrt(5) * column
-    distance = (column - column.mT).abs()
-    return (1 + distance * (1 + distance / 3)) * (-distance).exp()
+def matern(column: Tensor, form: Sequence[Tensor | float] = _USUAL[:3]) -> Tensor:
+    """The correlations of `... x m x 1` values, given in lengthscales. The default is Matern 5/2."""
+    rate, a, b = form
+    column = rate * column
+    r = (column - column.mT).abs()
+    return (1 + r * (1 + r * (a + b * r))) * (-r).exp()

@@ -139,7 +139,7 @@ class _Selection:
     def model(self, basis: BSplineBasis, like: BasisGP | None) -> BasisGP:
         model = BasisGP(self._x, self._y, basis, self._shapes, seed=self._seed)
         spreads = _ONE_INPUT_SPREADS if len(self._inputs) == 1 else _SPREADS
-        model.covar_module = PooledKernel(basis, model._data, spreads)
+        model.covar_module = PooledKernel(basis, model._data, self._shapes, spreads)
         if like is not None:
             with torch.no_grad():
                 for parameter, value in zip(model.parameters(), like.parameters(), strict=True):

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
+import sklearn.gaussian_process
 import torch
 from basis_support import (
     cardinal_features,
@@ -84,6 +85,17 @@ def test_the_default_kernel_is_the_same_in_each_of_its_forms(knots):
     models = [kind(x, x.prod(-1), basis, Increasing()) for kind in (BasisGP, OffGrid)]
     assert_close(*map(log_likelihood, models), atol=1e-5, rtol=0)
     assert_close(*(model.eval()(x).mode for model in models), atol=1e-5, rtol=0)
+
+
+def test_the_default_kernel_is_matern_with_a_line_for_curved_inputs():
+    basis, x = HatBasis.uniform([[0, 2], [1, 6]], 4), torch.tensor([[0.0, 2], [1, 6]]).double()
+    model, points = BasisGP(x, [-1.0, 1.0], basis, [Increasing(), Convex(1)]), torch.cartesian_prod(line(4), line(4))
+    usual, curved = (
+        sklearn.gaussian_process.kernels.Matern(0.4, nu=nu)(points[:, [i]].numpy()) for i, nu in enumerate((2.5, 3.5))
+    )
+    expected = usual * (curved + 2 * np.outer(points[:, 1] - 0.5, points[:, 1] - 0.5)) / (1 + 2 / 12)
+    prior = model.prior_at_knots((x[0] + points * (x[1] - x[0]))[None], (0,))
+    assert_close(prior.covariance_matrix[0], torch.from_numpy(expected))
 
 
 def test_the_default_noise_errs_a_little_high_and_exact_data_stay_exact():

@@ -130,6 +130,14 @@ def test_default_bands_cover_a_sigmoid():
     assert ((lower < truth) & (truth < upper)).double().mean() > 0.85
 
 
+@torch.no_grad()
+def test_default_bands_on_many_knots_do_not_bend_away_from_a_straight_line():
+    x, grid = uniform(30, 30, 1), line(51)
+    model = BasisGP(x, x[..., 0] + 0.05 * torch.randn(30, 30), HatBasis.uniform((0, 1), 60), Convex(), num_draws=300)
+    lower, upper = fitted(model, num_restarts=1)(grid).confidence_region()
+    assert ((lower < grid) & (grid < upper)).double().mean() > 0.75
+
+
 def test_summaries_depend_on_the_seed_alone_and_samples_on_the_global_generator():
     x = line(7)
     first, second = one_input()[0], one_input()[0]
