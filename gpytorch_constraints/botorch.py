@@ -16,7 +16,7 @@ from .chance.corrected import CorrectedGP
 from .errors import needs_extra
 from .evaluation import outcome_units, outputs_in_batch
 from .inputs import as_points, as_tensor
-from .numerics.normal import DeferredCovariance, ExactMultitaskNormal, ExactNormal
+from .numerics.normal import DeferredCovariance, ExactMultitaskNormal, ExactNormal, with_unit_variances
 
 with needs_extra("botorch"):
     from botorch.acquisition.analytic import PosteriorStandardDeviation, UpperConfidenceBound
@@ -238,9 +238,8 @@ class GaussianPosterior(GPyTorchPosterior):
         normal = self.distribution
         if not isinstance(normal.lazy_covariance_matrix, DeferredCovariance):
             return super().rsample_from_base_samples(sample_shape, base_samples)
-        variance = normal.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).detach().double()
-        sd = variance.maximum(1e-6 * variance.amax(-1, keepdim=True)).clamp_min(1e-300).sqrt().unsqueeze(-1)
-        root = sd * psd_safe_cholesky(normal.covariance_matrix / sd / sd.mT, jitter=1e-12, max_tries=11)
+        sd, scaled = with_unit_variances(normal.covariance_matrix)
+        root = sd * psd_safe_cholesky(scaled, jitter=1e-12, max_tries=11)
         normals = base_samples.reshape(*sample_shape, *normal.loc.shape)
         values = normal.loc + torch.einsum("...ij,...j->...i", root.to(normal.loc), normals)
         return values.reshape(self._extended_shape(sample_shape))

@@ -15,20 +15,52 @@ from linear_operator.operators import DenseLinearOperator, RootLinearOperator
 from torch import Tensor
 
 from ..evaluation import exact_algebra
-from .lanczos import lanczos_basis, root_in_basis
+from .pivoting import pivoted_basis
+
+_CLEARANCE = 10  # a pivot nearer to the rounding than this would put white noise into the draws
 
 
 def exact_root(covariance: Tensor) -> Tensor:
-    """A differentiable root of a float64 covariance that adds nothing, and leaves out only rounding."""
-    variance = covariance.diagonal(dim1=-2, dim2=-1)
+    """A differentiable root of a float64 covariance that adds nothing, and leaves out only rounding.
+
+    A member that has a Cholesky factor gets that, whatever the others in its batch are.
+    """
     with torch.no_grad():
         factor, failed = torch.linalg.cholesky_ex(covariance)
     if not failed.any():
         return torch.linalg.cholesky(covariance) if covariance.requires_grad else factor
-    # Equal variances keep the rounding of large rows from drowning small ones.
-    sd = variance.detach().maximum(1e-6 * variance.detach().amax(-1, keepdim=True)).clamp_min(1e-300).sqrt()[..., None]
-    scaled = covariance / sd / sd.mT
-    return sd * root_in_basis(scaled, lanczos_basis(scaled, 1e-12))
+    if failed.all():
+        return _singular_root(covariance)
+    root, is_singular = torch.zeros_like(factor), failed > 0
+    root[~is_singular] = torch.linalg.cholesky(covariance[~is_singular])
+    narrow = _singular_root(covariance[is_singular])
+    root[is_singular] = torch.nn.functional.pad(narrow, (0, root.shape[-1] - narrow.shape[-1]))
+    return root
+
+
+def with_unit_variances(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """`... x q x 1` scales, and the covariance in them, where the rounding of large rows cannot drown small ones."""
+    variance = covariance.detach().diagonal(dim1=-2, dim2=-1).double()
+    sd = variance.maximum(1e-6 * variance.amax(-1, keepdim=True)).clamp_min(1e-300).sqrt().unsqueeze(-1)
+    return sd, (covariance / sd).div_(sd.mT)
+
+
+def _singular_root(covariance: Tensor) -> Tensor:
+    """Cholesky with pivoting, up to the column at which the variance that is left may be rounding."""
+    sd, scaled = with_unit_variances(covariance)
+    with torch.no_grad():
+        basis = pivoted_basis(scaled, 1e-12)
+        root = scaled @ basis
+        # No variance can be overspent, so by how much one is shows the rounding.
+        least, most = (scaled.diagonal(dim1=-2, dim2=-1).unsqueeze(-1) - root.square().cumsum(-1)).aminmax(dim=-2)
+        is_kept = torch.nn.functional.pad(most > -_CLEARANCE * least, (1, -1), value=True).cummin(-1).values
+        width = int(is_kept.sum(-1).max())
+        basis, root = ((part * is_kept.unsqueeze(-2))[..., :width] for part in (basis, root))
+    if scaled.requires_grad:  # zero, with the derivative of the factor for these pivots
+        change = (scaled - scaled.detach()) @ basis
+        inner = basis.mT @ change
+        root = root + change - root @ (inner.triu() + inner.triu(1)) / 2
+    return sd * root
 
 
 class _Source:
