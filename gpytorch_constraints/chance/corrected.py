@@ -133,6 +133,11 @@ class CorrectedGP(DerivedGP):
                 parameters, and it is left untouched.
             shape_constraints: The shapes again, if any has a function as a limit. Predictions do not need them.
         """
+        if not isinstance(state_dict, Mapping):
+            raise ValueError(
+                f"state_dict is a {type(state_dict).__name__}; expected what CorrectedGP.state_dict() gave, followed "
+                "by the model. For a file, pass torch.load(path, weights_only=True)."
+            )
         if missing := [name for name in (*_ENTRIES, "chance_constraint.specification") if name not in state_dict]:
             raise ValueError(f"This state_dict has no {missing[0]!r}; expected one from CorrectedGP.state_dict().")
         saving.check_version(state_dict["format_version"])

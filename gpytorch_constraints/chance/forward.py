@@ -4,17 +4,21 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+import scipy.sparse.linalg
 import torch
 from gpytorch.distributions import MultivariateNormal
-from linear_operator import LinearOperator, to_linear_operator
+from gpytorch.lazy import LazyEvaluatedKernelTensor
+from linear_operator import LinearOperator
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
+from ..errors import NonFiniteError
 from ..inputs import as_tensor
 from ..numerics.columns import on_columns
-from ..numerics.normal import ExactNormal
+from ..numerics.normal import DeferredCovariance, ExactNormal
 
 _DENSE_SHARE = 0.05  # of non-zero entries, above which a dense product is the faster
+_STRIP = 256
 _COLUMNS = 512  # handed to a matrix-free operator at once, to bound the memory that it needs
 
 
@@ -31,6 +35,13 @@ class ForwardMap:
             entries = operator.tocoo()
             indices = torch.from_numpy(np.stack([entries.row, entries.col]).astype(np.int64))
             operator = _sparse_matrix(indices, as_tensor(entries.data, name), entries.shape)
+        elif isinstance(operator, scipy.sparse.linalg.LinearOperator):  # no gradient can pass through its products
+            operator = operator @ np.eye(operator.shape[1])
+        elif callable(operator) and not isinstance(operator, LinearOperator):
+            raise ValueError(
+                f"{name} must be an n x N matrix or a LinearOperator, but it is a {type(operator).__name__}. For a "
+                "linear function of a vector, pass torch.func.jacfwd(function)(torch.zeros(N))."
+            )
         if isinstance(operator, DenseLinearOperator):
             operator = operator.to_dense()
         if isinstance(operator, Tensor) and operator.layout != torch.strided:
@@ -73,16 +84,20 @@ class ForwardMap:
         entries = len(operator.values()) if operator.is_sparse else int(operator.count_nonzero())
         return operator.to_dense() if entries > _DENSE_SHARE * self.shape.numel() else operator.to_sparse_coo()
 
-    def image_of(self, prior: MultivariateNormal) -> MultivariateNormal:
-        """The distribution of the noiseless data, given that of the values on the grid."""
-        covariance = prior.lazy_covariance_matrix.evaluate_kernel()
-        size = self.shape[-1]
-        if isinstance(covariance, DenseLinearOperator):
-            half = self(covariance.to_dense()).mT
+    def image_of(self, prior: MultivariateNormal, dtype: torch.dtype = torch.float64) -> MultivariateNormal:
+        """The distribution of the noiseless data in `dtype`, given that of the values on the grid in float64."""
+        covariance, size = _evaluated(prior.lazy_covariance_matrix), self.shape[-1]
+        if isinstance(covariance, Tensor):
+            half = self(covariance).mT
         else:  # a structured covariance is only multiplied
             half = covariance @ self(torch.eye(size, dtype=prior.mean.dtype, device=prior.mean.device)).mT
-        image = self(half)
-        return ExactNormal(self(prior.mean.unsqueeze(-1)).squeeze(-1), to_linear_operator((image + image.mT) / 2))
+        mean, image = self(prior.mean.unsqueeze(-1)).squeeze(-1), self(half)
+        variance = image.diagonal(dim1=-2, dim2=-1)
+        if not (mean.detach().sum() + variance.detach().sum()).isfinite():
+            raise NonFiniteError(
+                "The prior of the data is NaN or infinite. Check forward_operator, and the model's parameters."
+            )
+        return ExactNormal(mean.to(dtype), DeferredCovariance.of(variance.to(dtype), lambda: image))
 
     def entries(self) -> dict[str, Tensor]:
         """Dense tensors for a `state_dict`. A LinearOperator leaves only its shape."""
@@ -110,6 +125,28 @@ class ForwardMap:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_forms": {}}
+
+
+def _evaluated(covariance: LinearOperator) -> Tensor | LinearOperator:
+    """A dense kernel as a tensor, and a structured one as it is.
+
+    A large one is evaluated below the diagonal only, in strips, which halves the work and what its graph holds.
+    """
+    size, corner = covariance.shape[-1], slice(_STRIP)
+    is_large = isinstance(covariance, LazyEvaluatedKernelTensor) and size > 4 * _STRIP
+    first = (covariance[..., corner, corner] if is_large else covariance).evaluate_kernel()
+    if not isinstance(first, DenseLinearOperator):
+        return covariance.evaluate_kernel()
+    if not is_large:
+        return first.to_dense()
+    strips = []
+    for start in range(0, size, _STRIP):
+        own = slice(start, min(size, start + _STRIP))
+        blocks = [covariance[..., own, :start].to_dense()] if start else []
+        blocks.append(covariance[..., own, own].to_dense() / 2)
+        strips.append(torch.nn.functional.pad(torch.cat(blocks, -1), (0, size - own.stop)))
+    lower = torch.cat(strips, -2)
+    return lower + lower.mT
 
 
 def _sparse_matrix(indices: Tensor, values: Tensor, shape: Any) -> Tensor:

@@ -1,5 +1,8 @@
 """A Gaussian process that is observed through a linear map."""
 
+import contextlib
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import gpytorch
@@ -10,6 +13,7 @@ from gpytorch.likelihoods import _GaussianLikelihoodBase
 from gpytorch.means import Mean
 from torch import Tensor
 
+from ..evaluation import scratch_state
 from ..inputs import as_points, as_targets, as_tensor, broadcast_shape, common_dtype
 from .forward import ForwardMap
 from .inverse_prior import default_prior
@@ -27,9 +31,9 @@ class LinearInverseGP(DataHoldingGP):
     corrections apply as to any other model.
 
     Args:
-        grid: The `N x d` points whose values the operator takes, in any arrangement; or a vector for one input.
-        forward_operator: `... x n x N`: a dense or sparse tensor, an array, a SciPy sparse matrix, or a LinearOperator,
-            which is only multiplied. It is a constant, and takes no gradient.
+        grid: The `... x N x d` points whose values the operator takes, in any arrangement; or a vector for one input.
+        forward_operator: `... x n x N`: a dense or sparse tensor, an array, a SciPy matrix or operator, or a
+            LinearOperator, which is only multiplied. It is a constant, and takes no gradient.
         train_y: `... x n`.
         likelihood: A Gaussian likelihood of one task.
         mean_module: The prior mean of `f`. By default a constant, which starts where it best explains the data.
@@ -64,20 +68,20 @@ class LinearInverseGP(DataHoldingGP):
                 f"likelihood is a {type(likelihood).__name__}; expected a Gaussian likelihood of one task, such as "
                 "GaussianLikelihood() or FixedNoiseGaussianLikelihood(noise)."
             )
+        for name, module in (("mean_module", mean_module), ("covar_module", covar_module)):
+            if not isinstance(module, torch.nn.Module | None):
+                raise ValueError(
+                    f"{name} is {module!r}; expected a GPyTorch module, such as ZeroMean() or RBFKernel(), or None."
+                )
+        is_structured = covar_module is not None and any(isinstance(m, GridKernel) for m in covar_module.modules())
+        _check_size(getattr(forward_operator, "shape", ()), is_structured)  # before the operator is copied
         operator = ForwardMap(forward_operator)
         grid, train_y = _checked(grid, operator, train_y)
-        is_structured = covar_module is not None and any(isinstance(m, GridKernel) for m in covar_module.modules())
-        if max(operator.shape[-2], 0 if is_structured else len(grid)) > _MOST_ROWS:
-            raise ValueError(
-                f"There are {operator.shape[-2]:,} observations and {len(grid):,} grid points, and their covariances "
-                f"would not fit; the limit is {_MOST_ROWS:,} of each. Coarsen the grid, or bin the observations."
-            )
-        noise = getattr(likelihood.noise_covar, "noise", None)
-        if noise is not None and noise.ndim and noise.shape[-1] not in (1, train_y.shape[-1]):
-            raise ValueError(
-                f"The likelihood has {noise.shape[-1]} noise variances for {train_y.shape[-1]} observations. "
-                "Give one per observation."
-            )
+        batch_shape = torch.broadcast_shapes(grid.shape[:-2], operator.shape[:-2], train_y.shape[:-1])
+        _check_noise(likelihood, batch_shape, train_y.shape[-1])
+        # Members share the covariances unless they have a kernel each, as by default they do.
+        members = batch_shape if covar_module is None else getattr(covar_module, "batch_shape", ())
+        _check_size((*members, *operator.shape[-2:]), is_structured)
         super().__init__(grid, train_y, likelihood)
         self._observation_map = operator
         if mean_module is None or covar_module is None:
@@ -104,7 +108,10 @@ class LinearInverseGP(DataHoldingGP):
         if self.training:
             if not torch.equal(x.to(self.grid), self.grid):
                 raise ValueError("In training mode the model takes its grid. To predict at other points, call eval().")
-            return self._observation_map.image_of(self.forward(self.grid))
+            dtype = self.grid.dtype
+            # In float32, a small noise would be lost in the rounding of a large prior variance.
+            with contextlib.nullcontext() if dtype == torch.float64 else scratch_state(self, training=True):
+                return self._observation_map.image_of(self.forward(self.grid), dtype)
         if gpytorch.settings.prior_mode.on():
             return self.forward(x.to(self.grid))
         # Conditioning is the costly part, so it is kept for as long as nothing in the model changes.
@@ -116,7 +123,7 @@ class LinearInverseGP(DataHoldingGP):
 
     def observe(self, values: Any) -> Tensor:
         """The noiseless data, `... x n`, that `... x N` values on the grid would give."""
-        values = as_targets(values, "values", len(self.grid)).to(self.grid)
+        values = as_targets(values, "values", self.grid.shape[-2]).to(self.grid)
         return self._observation_map(values.unsqueeze(-1)).squeeze(-1)
 
     def _clear_cache(self) -> None:
@@ -153,10 +160,35 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     return (first.dtype, first.device) == (second.dtype, second.device) and torch.equal(first, second)
 
 
+def _check_size(shape: Sequence[int], is_structured: bool) -> None:
+    """Refuse an operator of this shape if the covariances that go with it would not fit."""
+    if len(shape) < 2:
+        return
+    *batch_shape, count, size = shape
+    members = math.prod(batch_shape)
+    if max(count, 0 if is_structured else size) > (most := int(_MOST_ROWS / math.sqrt(max(1, members)))):
+        batch, split = (f" in a batch of {members:,}", ", split the batch") if members > 1 else ("", "")
+        raise ValueError(
+            f"There are {count:,} observations and {size:,} grid points, and their covariances would not fit; the "
+            f"limit{batch} is {most:,} of each. Coarsen the grid{split}, or bin the observations."
+        )
+
+
+def _check_noise(likelihood: Any, batch_shape: torch.Size, count: int) -> None:
+    if (noise := getattr(likelihood.noise_covar, "noise", None)) is None:
+        return
+    noise = as_tensor(noise, "The likelihood's noise")
+    if noise.ndim and noise.shape[-1] not in (1, count):
+        raise ValueError(
+            f"The likelihood has {noise.shape[-1]} noise variances for {count} observations. Give one per observation."
+        )
+    broadcast_shape(model_batch=batch_shape, noise_batch=noise.shape[:-1])
+
+
 def _checked(grid: Any, operator: ForwardMap, train_y: Any) -> tuple[Tensor, Tensor]:
     points, y = as_points(grid, "grid"), as_tensor(train_y, "train_y")
     count, size = operator.shape[-2:]
-    if points.ndim != 2 or len(points) != size:
+    if points.shape[-2] != size:
         raise ValueError(
             f"grid has shape {tuple(points.shape)} and forward_operator has shape {tuple(operator.shape)}; expected "
             "N x d and n x N, with one column of the operator per grid point. Flatten a grid of several inputs."
@@ -167,7 +199,7 @@ def _checked(grid: Any, operator: ForwardMap, train_y: Any) -> tuple[Tensor, Ten
             "observation per row of the operator. Flatten an image."
         )
     y = as_targets(y, "train_y", count)
-    broadcast_shape(forward_operator_batch=operator.shape[:-2], train_y_batch=y.shape[:-1])
+    broadcast_shape(grid_batch=points.shape[:-2], operator_batch=operator.shape[:-2], train_y_batch=y.shape[:-1])
     # An integer tensor says nothing about precision, so it follows its companion.
     floating = [
         t for t, raw in ((points, grid), (y, train_y)) if not isinstance(raw, Tensor) or raw.is_floating_point()

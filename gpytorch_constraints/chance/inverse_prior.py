@@ -20,13 +20,14 @@ def default_prior(grid: Tensor, operator: ForwardMap, y: Tensor, given_mean: Mea
 
     Their raw parameters have no units, so an optimiser's steps suit data of any scale.
     """
-    batch_shape = torch.broadcast_shapes(operator.shape[:-2], y.shape[:-1])
-    width = grid.amax(0) - grid.amin(0)
+    batch_shape = torch.broadcast_shapes(grid.shape[:-2], operator.shape[:-2], y.shape[:-1])
+    offset = grid - grid.amin(-2, keepdim=True)
+    width = offset.amax(-2, keepdim=True)
     lengthscale = _LENGTHSCALE * width.where(width > 0, 1.0)
 
     # Random waves of that lengthscale show how much of a unit variance the operator passes on.
-    phase = (grid - grid.amin(0)) / lengthscale @ fixed_normals(grid.shape[-1], _WAVES, 0, grid.device).to(grid)
-    images = operator(torch.cat([torch.ones_like(phase[:, :1]), phase.cos(), phase.sin()], -1)).double()
+    phase = offset / lengthscale @ fixed_normals(grid.shape[-1], _WAVES, 0, grid.device).to(grid)
+    images = operator(torch.cat([torch.ones_like(phase[..., :1]), phase.cos(), phase.sin()], -1)).double()
     response, gain = images[..., 0], images[..., 1:].square().mean(-2).sum(-1) / _WAVES
     if not images.isfinite().all() or not (gain > 0).all():
         raise ValueError("forward_operator gives NaN, infinite values or only zeros; expected a non-zero linear map.")

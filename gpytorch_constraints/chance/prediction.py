@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..numerics.normal import DeferredCovariance, ExactMultitaskNormal, ExactNor
 from .functionals import values
 from .posterior import DerivedGP, Posterior, describe
 
-_ROWS_AT_ONCE = 512
+_FEW_ROWS, _BLOCK, _ENTRIES = 256, 32, 2**21
 _MOST_ROWS = 30_000
 
 
@@ -68,45 +69,54 @@ def frozen_posterior(model: Any) -> Posterior:
 
 def predict(posterior: Posterior, x: Any) -> MultivariateNormal:
     """The distribution at `... x q x d` points. Means and variances cost time and memory linear in q."""
-    x = as_points(x, "x", posterior.num_inputs).to(posterior.device, torch.float64)
+    # A copy, since the covariance may be computed after the caller has changed x.
+    x = as_points(x, "x", posterior.num_inputs).to(posterior.device, torch.float64, copy=True)
     x = x.expand(*broadcast_shape(x_batch=x.shape[:-2], model_batch=posterior.batch_shape), -1, -1)
-    dtype = posterior.dtype
-    outputs, size = posterior.num_outputs, max(1, _ROWS_AT_ONCE // posterior.num_outputs)
-
-    def moments(points: Tensor) -> tuple[Tensor, Tensor]:
-        with exact_algebra():
-            mean, covariance = _moments(posterior, points)
-        return mean, (covariance + covariance.mT) / 2
+    outputs, rows = posterior.num_outputs, x.shape[-2] * posterior.num_outputs
 
     def whole_covariance() -> Tensor:
-        if x.shape[-2] * outputs > _MOST_ROWS:
+        if rows > (most := int(_MOST_ROWS / math.sqrt(x.shape[:-2].numel()))):
             raise ValueError(
-                f"The joint covariance of {x.shape[-2] * outputs:,} values would not fit; the limit is {_MOST_ROWS:,}. "
-                "Use fewer points for joint draws. Means and variances have no limit."
+                f"The joint covariance of {rows:,} values would not fit; for the batch shape {tuple(x.shape[:-2])} the "
+                f"limit is {most:,}. Use fewer points for joint draws. Means and variances have no limit."
             )
-        return covariance if x.shape[-2] <= size else moments(x)[1]
+        matrix = _moments(posterior, x)[1] if covariance is None else covariance
+        return (matrix + matrix.mT).div_(2)
 
-    means, variances = [], []
-    for part in x.split(size, -2):
-        mean, covariance = moments(part)
-        means.append(mean)
-        variances.append(covariance.diagonal(dim1=-2, dim2=-1).clamp_min(0))
-    mean, deferred = (
-        torch.cat(means, -1).to(dtype),
-        DeferredCovariance.of(torch.cat(variances, -1).to(dtype), whole_covariance),
-    )
+    if rows <= _FEW_ROWS and x.shape[:-2].numel() * rows**2 <= 32 * _ENTRIES:
+        mean, covariance = _moments(posterior, x)
+        variance = covariance.diagonal(dim1=-2, dim2=-1)
+    else:
+        (mean, variance), covariance = _marginals(posterior, x), None
+    mean = mean.to(posterior.dtype)
+    deferred = DeferredCovariance.of(variance.clamp_min(0).to(posterior.dtype), whole_covariance)
     if posterior.event_ndim == 1:
         return ExactNormal(mean, deferred)
     return ExactMultitaskNormal(mean.unflatten(-1, (-1, outputs)), deferred)
 
 
+def _marginals(posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Means and variances, from a batch of small blocks, so that few covariances are computed in vain."""
+    count, size = x.shape[-2], max(1, _BLOCK // posterior.num_outputs)
+    order = torch.arange(-(-count // size) * size, device=x.device).clamp_max(count - 1).view(-1, size)
+    at_once = max(1, _ENTRIES // (x.shape[:-2].numel() * _BLOCK * (posterior.anchors.shape[-2] + 512)))
+    means, variances = [], []
+    for part in order.split(at_once):
+        mean, covariance = _moments(posterior, x[..., part, :].movedim(-3, 0))
+        means.append(mean.movedim(0, -2).flatten(-2))
+        variances.append(covariance.diagonal(dim1=-2, dim2=-1).movedim(0, -2).clone().flatten(-2))
+    rows = count * posterior.num_outputs
+    return torch.cat(means, -1)[..., :rows], torch.cat(variances, -1)[..., :rows]
+
+
+@exact_algebra()
 def _moments(posterior: Posterior, x: Tensor) -> tuple[Tensor, Tensor]:
     leading, outputs = x.shape[: x.ndim - 2 - len(posterior.batch_shape)], posterior.num_outputs
     if not leading or posterior.event_ndim == 1 or outputs_in_batch(posterior.model):
         return posterior.moments(values(x, outputs))[:2]
     # A multitask model may keep its tasks in a batch dimension, so the batches of x go in as more points.
     means, blocks, size = [], [], x.shape[-2] * outputs
-    for part in x.flatten(0, len(leading) - 1).split(max(1, _ROWS_AT_ONCE // 2 // size)):
+    for part in x.flatten(0, len(leading) - 1).split(max(1, _FEW_ROWS // size)):
         mean, covariance, _, _ = posterior.moments(values(part.movedim(0, -3).flatten(-3, -2), outputs))
         means.append(mean.unflatten(-1, (-1, size)).movedim(-2, 0))
         covariance = covariance.unflatten(-1, (-1, size)).unflatten(-3, (-1, size))

@@ -5,16 +5,19 @@ they turn to random iterative methods, and they round variances up to a fixed fl
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator, RootLinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, RootLinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..evaluation import exact_algebra
+from .columns import on_columns
 from .pivoting import pivoted_basis
 
 _CLEARANCE = 10  # a pivot nearer to the rounding than this would put white noise into the draws
@@ -84,6 +87,9 @@ class _Source:
         with torch.set_grad_enabled(self._records):
             return exact_root(self.matrix).to(self._dtype)
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return _Source, (functools.partial(torch.as_tensor, self.matrix), self._dtype)
+
 
 def _delegated(name: str) -> Callable[..., Any]:
     return lambda self, *arguments, **options: getattr(self._source.operator, name)(*arguments, **options)
@@ -109,6 +115,20 @@ class DeferredCovariance(LinearOperator):
 
     def _transpose_nonbatch(self) -> LinearOperator:
         return self
+
+    def __add__(self, other: Any) -> LinearOperator:
+        """Noise is added in float64 too."""
+        if not isinstance(other, DiagLinearOperator):
+            return super().__add__(other)
+        noise = other.diagonal(dim1=-2, dim2=-1)
+        variance = self._variance + noise
+
+        def total() -> Tensor:
+            matrix = self._source.matrix.expand(*variance.shape, -1).clone()
+            matrix.diagonal(dim1=-2, dim2=-1).add_(noise)
+            return matrix
+
+        return self.of(variance, total)
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         """The root is square, as callers that bring their own normal draws expect."""
@@ -139,21 +159,44 @@ class DeferredCovariance(LinearOperator):
     _bilinear_derivative = _delegated("_bilinear_derivative")
 
 
-class _Exact:
+class _LogDensity(torch.autograd.Function):
+    """`... x 1 x m` centred log densities of `m` columns. Autograd's own backward pass costs five times as much."""
+
+    @staticmethod
+    def forward(ctx: Any, covariance: Tensor, columns: Tensor) -> Tensor:
+        factor = psd_safe_cholesky(covariance)
+        ctx.save_for_backward(covariance, columns, factor)
+        squares = torch.linalg.solve_triangular(factor, columns, upper=False).square().sum(-2, keepdim=True)
+        scale = (math.sqrt(2 * math.pi) * factor.diagonal(dim1=-2, dim2=-1)).log().sum(-1)
+        return -squares / 2 - scale[..., None, None]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
+        covariance, columns, factor = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            factor = psd_safe_cholesky(covariance)
+        solved = torch.cholesky_solve(columns, factor)
+        weighted, by_covariance = solved * upstream, None
+        if ctx.needs_input_grad[0]:
+            total = upstream.sum(-1, keepdim=True)
+            by_covariance = (weighted / 2 @ solved.mT).addcmul_(torch.cholesky_inverse(factor), total, value=-0.5)
+        return by_covariance, -weighted
+
+
+class ExactNormal(MultivariateNormal):
+    @property
+    def variance(self) -> Tensor:
+        return self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.loc.shape)
+
     def log_prob(self, value: Tensor) -> Tensor:
+        covariance = self.lazy_covariance_matrix
         with exact_algebra():
-            return super().log_prob(value)  # type: ignore[misc]
+            if not isinstance(covariance, DeferredCovariance):
+                return super().log_prob(value)
+            matrix, residual = covariance._source.matrix, (value.double() - self.loc).unsqueeze(-1)
+            density = on_columns(functools.partial(_LogDensity.apply, matrix), residual, matrix.shape[:-2])
+        return density[..., 0, 0].to(self.loc.dtype)
 
 
-class ExactNormal(_Exact, MultivariateNormal):
-    @property
-    def variance(self) -> Tensor:
-        return self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.mean.shape)
-
-
-class ExactMultitaskNormal(_Exact, MultitaskMultivariateNormal):
-    @property
-    def variance(self) -> Tensor:
-        variance = self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.loc.shape)
-        points, tasks = self.event_shape
-        return variance.unflatten(-1, (points, tasks)) if self._interleaved else variance.unflatten(-1, (tasks, -1)).mT
+class ExactMultitaskNormal(MultitaskMultivariateNormal, ExactNormal):
+    """Its `variance` and `log_prob` rearrange those of `ExactNormal`."""

@@ -158,6 +158,26 @@ def test_many_points_need_no_joint_covariance():
         posterior.sample()
 
 
+@pytest.mark.parametrize("name", ["batch", "multitask", "botorch batch of outputs"])
+def test_many_points_have_the_moments_of_the_model(name):
+    model, x = MODELS[name](), grid(301)
+    found = correct_posterior(model, ChanceConstraint(Bounded(-1e6), points=[0.5]))(x)
+    mean, covariance = ordinary_posterior(model, x)
+    assert_close((found.loc, found.variance.reshape(mean.shape)), (mean, covariance.diagonal(dim1=-2, dim2=-1)))
+
+
+def test_a_distribution_pickles_and_outlives_a_change_to_its_points():
+    x = grid(300)
+    found, expected = example("bound")(x), example("bound")(x).covariance_matrix
+    x += 1
+    assert_close(pickle.loads(pickle.dumps(found)).covariance_matrix, expected)
+
+
+def test_loading_names_the_order_of_its_arguments():
+    with pytest.raises(ValueError, match="followed by the model"):
+        CorrectedGP.from_state_dict(sine_gp(), example("bound").state_dict())
+
+
 def test_it_keeps_a_copy_of_a_model_in_mid_training():
     model = make_gp(X, Y.clone(), ChanceConstraint(Bounded(upper=0.9), (0, 1)), noise=0.01)
     exact_mll(model)(model(X), Y).backward()

@@ -7,6 +7,7 @@ import pickle
 import gpytorch
 import pytest
 import scipy.sparse
+import scipy.sparse.linalg
 import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from linear_operator import LinearOperator
@@ -224,6 +225,39 @@ def test_saving(form):
     assert state["format_version"] == 1
 
 
+def test_a_scipy_operator_equals_its_matrix():
+    assert_close(objective(blurred(scipy.sparse.linalg.aslinearoperator(BLUR.numpy()))), objective(blurred()))
+
+
+def test_a_batch_of_grids_equals_its_members():
+    grids, x = torch.stack([GRID, 3 * GRID.square()]).unsqueeze(-1), grid(5)
+    together, apart = blurred(points=grids), [blurred(points=points) for points in grids]
+    assert_close(objective(together)[0], torch.stack([objective(model)[0] for model in apart]))
+    assert_close(together.eval()(x).mean, torch.stack([model.eval()(x).mean for model in apart]))
+
+
+def test_float32_keeps_a_small_noise_beside_a_large_prior():
+    def result(dtype):
+        kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel())
+        kernel.outputscale = 1e4
+        points, operator, y = (part.float().to(dtype) for part in (GRID, BLUR, 10 * BLUR @ GRID))
+        options = {"mean_module": gpytorch.means.ZeroMean(), "covar_module": kernel}
+        return objective(LinearInverseGP(points, operator, y, known_noise().to(dtype), **options))
+
+    single = result(torch.float32)
+    assert single[0].dtype == torch.float32
+    assert_close(single, result(F64), rtol=1e-4, atol=1e-6, check_dtype=False)
+
+
+def test_the_likelihood_of_a_large_grid_matches_dense_algebra():
+    points, operator = blur(1100)
+    model = blurred(operator, points=points)
+    covariance = operator @ model.covar_module(points).to_dense() @ operator.T + 4e-4 * torch.eye(20, dtype=F64)
+    data = torch.distributions.MultivariateNormal(operator @ model.mean_module(points[:, None]), covariance)
+    value = data.log_prob(Y) / 20
+    assert_close(objective(model), (value, torch.autograd.grad(value, list(model.parameters()))))
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -238,6 +272,10 @@ def test_saving(form):
         (lambda: blurred(BLUR[:7], Y[:7]), "20 noise variances"),
         (lambda: blurred(BLUR.expand(2, -1, -1), Y.expand(3, -1)), "do not broadcast"),
         (lambda: LinearInverseGP(GRID, BLUR, Y, gpytorch.likelihoods.BernoulliLikelihood()), "Gaussian likelihood"),
+        (lambda: blurred(torch.ones(1, 1).expand(10**6, 10**6)), "Coarsen"),
+        (lambda: blurred(scipy.sparse.eye(20, 5000), Y.expand(500, -1), grid(5000)), "split the batch"),
+        (lambda: LinearInverseGP(GRID, BLUR, Y, known_noise(torch.nan)), "noise has 20 NaN"),
+        (lambda: LinearInverseGP(GRID, BLUR, Y, known_noise(), covar_module=gpytorch.kernels.RBFKernel), "a GPyTorch"),
         (lambda: blurred()(grid(5)), r"call eval\(\)"),
         (lambda: LinearInverseGP(grid(10**5), RunningTotal(grid(10**5)), grid(10**5), GaussianLikelihood()), "Coarsen"),
     ],
