@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.special import ndtri
 
+from ..numerics.columns import marked, replaced
 from ..numerics.importance import BoxSampler, Measurement
 from ..numerics.nearest import Problem, Solution, beyond_distance, risk, within_budget
 from ..numerics.sequences import derived_seed
 from . import selection
 from .plan import Snapshot
-from .pool import Pool
+from .pool import Pool, snapshot_of
 from .specification import Specification
 
 _ADDITIONS, _ADJUSTMENTS = 12, 12  # the most passes of each kind
@@ -43,11 +45,13 @@ def final_error(level: float) -> float:
 class Calibration:
     """The search on one pool. It starts from `guess`, the pool under an earlier change.
 
+    Each member takes the steps that it would take alone. A method's `active` masks those that take this one.
+
     Attributes:
         current: The pool under `solution`.
         probability: The latest estimate under it, per member.
         members: Which members need a change.
-        thinnings: How often the walls have been too many.
+        thinnings: How often each member's walls have been too many.
         chosen: The `members x 2q` mask of `walls`.
     """
 
@@ -56,13 +60,13 @@ class Calibration:
     ) -> None:
         self.pool, self.current, self.dials, self._shrink = pool, guess, dials, shrink
         self._level, self._joint, self._seed = specification.level, specification.joint, specification.seed
-        self._error, self._most_walls = final_error(self._level), most_walls
+        self._error, self._most_walls, self._runs = final_error(self._level), most_walls, 0
         self._boost, zeros = torch.ones_like(guess.margins.both_sides), torch.zeros_like(dials.budget)
-        self.chosen, self.members = self._boost == 0, zeros > 0
+        self.chosen, self.members, self._weight = self._boost == 0, zeros > 0, zeros[:, None]
         self.walls, self.solution = pool.walls(self.chosen), Solution(zeros[:, None], zeros[:, None], zeros)
         self.probability, self._allowance, self._power, self._exponent = zeros, zeros, zeros + 1, zeros + 1
-        self._last: tuple[Tensor, Tensor] | None = None
-        self._solves = self._samplers = self._additions = self._reweightings = self.thinnings = 0
+        self._additions = self._reweightings = self.thinnings = zeros.long()
+        self._last = torch.stack([zeros, zeros]) + math.nan  # the logs of the last budget and of its effect
 
     @property
     def is_out_of_reach(self) -> Tensor:
@@ -75,138 +79,148 @@ class Calibration:
 
     def run(self, exponent: Tensor, *, margin: float, final: bool) -> None:
         """Bring the probability, raised to the `exponent`, to `margin` above the level; roughly, unless `final`."""
-        self._exponent = exponent
+        self._exponent, self._runs = exponent, self._runs + 1
         if not self.members.all():
-            original, is_short = self._shortfall()
-            self.probability = self.probability.where(self.members, original)
-            if (is_short & ~self.members).any():
-                self.members, self._solves, self._additions, self.thinnings = self.members | is_short, 0, 0, 0
+            self._enlist(~self.members)
         if not self.members.any():
             self.current = self.pool.original
-            return
-        probability = self._calibrate(margin, final) if self._joint else self._keep_each(margin)
-        self.probability = probability.where(self.members, self.probability)
+        elif self._joint:
+            self._calibrate(margin, final)
+        else:
+            self._keep_each(margin)
 
-    def _calibrate(self, margin: float, final: bool) -> Tensor:
-        best, self._last = torch.zeros_like(self.probability), None
-        for _ in range(_ADJUSTMENTS):
-            while self._additions < _ADDITIONS and self.thinnings < 2 and self._add_walls():
-                self._descend(3e-2)
-            is_large = self.walls.number.shape[-1] > _MANY_WALLS
-            reweight = final and self._reweightings < (1 if is_large else 3)
-            (probability, error), sampler = self._measure(precise=final and not reweight)
-            best, is_spent = best.maximum(probability), self._is_spent
-            if (failed := is_spent & (probability < self._level)).any():
-                return best.clamp_max(self._level - 1e-9).where(failed, probability)
-            aim, is_free = self._level + margin + 1.5 * error.clamp_max(self._error), self.members & ~is_spent
-            is_close = (probability - aim).abs() < self._error * (6 if final else 20)
-            is_last = bool((is_close | ~is_free).all()) and not reweight
-            if is_last and not final:
-                return probability
-            self._adjust(probability, aim, sampler if reweight else None)
-            self._descend(1e-3 if is_last and not is_large else 1e-2)
-            if is_last and not self._is_spent.any():
-                return aim  # so small an adjustment has the effect that it aims for
-        return self._measure(precise=final)[0].value
+    def _enlist(self, active: Tensor) -> None:
+        """Find the original probability, or a bound on it, and take in the members measurably below the level."""
+        bound = self.pool.original.margins.log_probability().amin(-1).exp()
+        is_short = bound < self._level - 1e-9
+        if self._joint and (is_close := active & ~is_short).any():
+            own = marked(is_close)
+            sampler = self._sampler(self.pool.original, own, _ADJUSTMENTS + 1)
+            value, error = self._powered(sampler.measure(math.inf), own)
+            wanted = torch.where((value - self._level).abs() < 5 * error, self._error / 2, math.inf)
+            value, error = self._powered(sampler.measure(wanted), own)
+            bound, is_short[own] = replaced(bound, own, value.minimum(bound[own])), value < self._level - 3 * error
+        self.probability, self.members = bound.where(active, self.probability), self.members | is_short
 
-    def _keep_each(self, margin: float) -> Tensor:
+    def _calibrate(self, margin: float, final: bool) -> None:
+        active, best, self._last = self.members, torch.zeros_like(self.probability), self._last + math.nan
+        for number in range(_ADJUSTMENTS + 1):
+            adding = active & (number < _ADJUSTMENTS)
+            while (adding := self._add_walls(adding & (self._additions < _ADDITIONS) & (self.thinnings < 2))).any():
+                self._descend(adding, 3e-2)
+            is_large = self.chosen.sum(-1) > _MANY_WALLS
+            reweight = active & (self._reweightings < torch.where(is_large, 1, 3)) & (final and number < _ADJUSTMENTS)
+            error, sampler = self._measure(active, ~reweight & final, number)
+            probability, is_spent = self.probability, self._is_spent
+            best = best.maximum(probability)
+            if (failed := active & self.is_out_of_reach).any() or number == _ADJUSTMENTS:
+                self.probability = best.clamp_max(self._level - 1e-9).where(failed, probability)
+                return
+            aim = self._level + margin + 1.5 * error.clamp_max(self._error)
+            is_last = (((probability - aim).abs() < self._error * (6 if final else 20)) | is_spent) & ~reweight
+            if reweight.any():
+                self._reweight(active, reweight, sampler)
+            if not (active := active & (~is_last | final)).any():
+                return
+            self._adjust(active, aim)
+            self._descend(active, torch.where(is_last & ~is_large, 1e-3, 1e-2))
+            is_done = active & is_last & ~self._is_spent  # so small an adjustment has the effect that it aims for
+            self.probability = aim.where(is_done, probability)
+            if not (active := active & ~is_done).any():
+                return
+
+    def _keep_each(self, margin: float) -> None:
         """A pointwise level needs no draws. Its distance is adjusted only for rows that are near both their limits."""
         aim = min(self._level + margin + self._error / 50, 1 - 1e-9)
-        self._least = ndtri(torch.full_like(self._exponent, aim))
-        best = torch.zeros_like(self._least)
+        self._least = target = ndtri(torch.full_like(self._exponent, aim))
+        active, best = self.members, torch.zeros_like(target)
+        probability = best
         for number in range(2 * _ADDITIONS):
-            is_new = self._add_walls() or number == 0
+            is_new = self._add_walls(active) | (active & (number == 0))
+            is_short = active & ~is_new & (probability < aim - self._error / 50)
+            if not (active := is_new | is_short).any() or (is_short & self._is_spent).any():
+                break
+            self._least = self._least + 1.1 * (target - ndtri(probability)).clamp(0, 1) * is_short
+            self._descend(active, 1e-4)
             probability = self.current.margins.log_probability().amin(-1).exp()
-            if not is_new:
-                is_short = self.members & (probability < aim - self._error / 50)
-                if not is_short.any() or (is_short & self._is_spent).any():
-                    break
-                self._least = (
-                    self._least + (ndtri(best.new_tensor(aim)) - ndtri(probability)).clamp(0, 1) * is_short * 1.1
-                )
-            self._descend(1e-4)
-            best = best.maximum(self.current.margins.log_probability().amin(-1).exp())
-        return best.where(self._is_spent, self.current.margins.log_probability().amin(-1).exp())
+            best = best.maximum(probability)
+        self.probability = best.where(self._is_spent, probability).where(self.members, self.probability)
 
-    def _shortfall(self) -> tuple[Tensor, Tensor]:
-        """The original probability, or a bound on it, and which members are measurably below the level."""
-        bound = self.pool.original.margins.log_probability().amin(-1).exp()
-        is_close = bound >= self._level - 1e-9
-        if not self._joint or not is_close.any():
-            return bound, ~is_close
-        sampler = self._sampler(self.pool.original)
-        value, error = self._powered(sampler.measure(math.inf))
-        is_doubtful = is_close & ((value - self._level).abs() < 5 * error)
-        value, error = self._powered(sampler.measure(torch.where(is_doubtful, self._error / 2, math.inf)))
-        return value.minimum(bound), ~is_close | (value < self._level - 3 * error)
+    def _add_walls(self, active: Tensor) -> Tensor:
+        """Take in the walls that the current solution overlooks. Returns which members gained any."""
+        if not active.any():
+            return active
+        own = marked(active)
+        current, chosen = snapshot_of(self.current, own), self.chosen[own]
+        added = selection.additions(current, chosen, self._level, self._joint)
+        added &= ~(self._is_spent[own] & chosen.any(-1)).unsqueeze(-1)
+        gained = replaced(active, own, added.any(-1))
+        if not gained.any():
+            return gained
+        self.chosen, self._additions = replaced(self.chosen, own, chosen | added), self._additions + gained
+        if self._joint and (is_many := gained & (self.chosen.sum(-1) > self._most_walls)).any():
+            many, self.thinnings = marked(is_many), self.thinnings + is_many
+            kept, left = selection.representatives(
+                snapshot_of(self.pool.original, many), self.chosen[many], self._most_walls
+            )
+            self.chosen, self._allowance = replaced(self.chosen, many, kept), replaced(self._allowance, many, left)
+        self.walls, self._last, own = self.pool.walls(self.chosen), self._last.where(~gained, math.nan), marked(gained)
+        # The other members keep their walls in the same places, with more or less padding.
+        parts, walls = (self._weight, *self.solution[:2]), self.walls.of(own)
+        weight, push, precision = (pad(part, (0, walls.row.shape[-1] - part.shape[-1])) for part in parts)
+        spacing = selection.spacing_weights(snapshot_of(self.current, own), walls) if self._joint else walls.present
+        self._weight = replaced(weight, own, spacing * self._boost[own].gather(-1, walls.number))
+        self.solution = Solution(push, precision, self.solution.total_force)
+        return gained
 
-    def _add_walls(self) -> bool:
-        distance = self.current.margins.both_sides
-        if not self._solves:
-            reach, slack = ndtri(torch.full_like(self._exponent, max(0.8, self._level))) + 3.5, 0.0
-        else:
-            least = distance.where(self.chosen, math.inf).amin(-1)
-            reach, slack = (least.clamp_min(1) + 2, 0.15) if self._joint else (least - 1e-3, 1e-3)
-        reach = reach.where(self.members & ~self._is_spent, -math.inf)
-        added = selection.overlooked(self.current, self.chosen, reach, slack, self._solves)
-        if not self._solves:
-            added.scatter_(-1, distance.argmin(-1, keepdim=True), True)
-        elif self._joint:  # stragglers that hold little of the risk are left to the measurement
-            risks = risk(distance.clamp_min(-10))
-            added &= ((risks * added).sum(-1) > 0.05 * (risks * self.chosen).sum(-1)).unsqueeze(-1)
-        if not added.any():
-            return False
-        self.chosen, most = self.chosen | added, self._most_walls
-        if self._joint and self.chosen.sum(-1).max() > most:
-            self.thinnings += 1
-            self.chosen, self._allowance = selection.representatives(self.pool.original, self.chosen, most)
-        self.walls, self._last, self._additions = self.pool.walls(self.chosen), None, self._additions + 1
-        weight = selection.spacing_weights(self.current, self.walls) if self._joint else self.walls.present
-        self._weight = weight * self._boost.gather(-1, self.walls.number)
-        return True
-
-    def _descend(self, tolerance: float) -> None:
-        """Solve for the members that need a change, and leave the others without any push."""
-        walls, members, (force, budget) = self.walls, self.members, self.dials
+    def _descend(self, active: Tensor, tolerance: Tensor | float) -> None:
+        walls, own, (force, budget) = self.walls, marked(active), self.dials
         original = self.pool.original.margins
         limit = original.both_sides.gather(-1, walls.number).where(walls.present, 0.0)
         parts = (walls.gram, limit, self._weight, original.rounding.gather(-1, walls.row), self._allowance)
-        problem = Problem._make([*(part[members] for part in parts), self._shrink])
-        distance, sd = (part[members] for part in self._with_allowance())
+        problem = Problem._make([*(part[own] for part in parts), self._shrink])
+        distance, sd, tolerance = (part[own] for part in (*self._with_allowance(), tolerance + 0 * budget))
         if self._joint:
-            found = within_budget(problem, budget[members], distance, sd, force[members].clamp_min(1e-2), tolerance)
+            found = within_budget(problem, budget[own], distance, sd, force[own].clamp_min(1e-2), tolerance)
         else:
-            found = beyond_distance(problem, self._least[members], distance, sd, tolerance)
-        self.solution = Solution(*(p.new_zeros(len(members), *p.shape[1:]).index_put_((members,), p) for p in found))
+            found = beyond_distance(problem, self._least[own], distance, sd, tolerance)
+        self.solution = Solution._make(replaced(old, own, new) for old, new in zip(self.solution, found, strict=True))
         self.dials = self.dials._replace(total_force=self.solution.total_force)
-        self.current, self._solves = self.pool.corrected(walls, self.solution), self._solves + 1
+        self.current = self.pool.corrected(walls, self.solution)
 
-    def _measure(self, *, precise: bool) -> tuple[Measurement, BoxSampler]:
-        """Many draws are spent only on a probability that is near enough to the level to be the last."""
-        sampler = self._sampler(self.current)
-        value, error = self._powered(sampler.measure(math.inf))
+    def _measure(self, active: Tensor, precise: Tensor, number: int) -> tuple[Tensor, BoxSampler]:
+        """Update the probability, and return its error. Many draws go only to one that may be the last."""
+        own = marked(active)
+        sampler = self._sampler(self.current, own, number)
+        value, error = self._powered(sampler.measure(math.inf), own)
         is_near = (value - self._level).abs() < 8 * self._error + 3 * error
-        is_final = precise and bool((is_near | ~self.members | self._is_spent).all())
-        wanted = torch.where(self.members & is_near, self._error * (1 if is_final else 4), math.inf)
-        return self._powered(sampler.measure(wanted / self._exponent)), sampler
+        wanted = torch.where(is_near, self._error * torch.where(precise[own], 1, 4), math.inf)
+        value, error = self._powered(sampler.measure(wanted / self._exponent[own]), own)
+        self.probability = replaced(self.probability, own, value)
+        return replaced(torch.zeros_like(self.probability), own, error), sampler
 
-    def _adjust(self, probability: Tensor, aim: Tensor, sampler: BoxSampler | None) -> None:
-        """Move the budget towards the aim. With a sampler, move the weights too."""
+    def _reweight(self, measured: Tensor, active: Tensor, sampler: BoxSampler) -> None:
+        """Move the weights towards the blame that a sampler of the `measured` members has found."""
+        own = marked(measured)
+        factor = selection.blame_factors(
+            snapshot_of(self.current, own), self.walls.of(own), self._risks()[own], sampler
+        )
+        factor = replaced(self._boost, own, factor).where(active.unsqueeze(-1), 1.0)
+        self._boost, self._weight = self._boost * factor, self._weight * factor.gather(-1, self.walls.number)
+        self._reweightings = self._reweightings + active
+
+    def _adjust(self, active: Tensor, aim: Tensor) -> None:
+        """Move the budget towards the aim."""
         budget = self.dials.budget
-        if sampler is not None:
-            factor = selection.blame_factors(self.current, self.walls, self._risks(), sampler)
-            self._boost, self._weight = self._boost * factor, self._weight * factor.gather(-1, self.walls.number)
-            self._reweightings += 1
         # Excursions are nearly a Poisson process, so their expected number, -log p, goes with the risk spent; or with a
         # power of it, where rows between the walls fail too.
-        log_count = probability.clamp(1e-9, 1 - 1e-15).log().neg().log()
-        if self._last is not None:
-            step, effect = budget.log() - self._last[0], log_count - self._last[1]
-            self._power = (effect / step).clamp(0.4, 1).where(step.abs() > 0.4, self._power)
-        self._last = budget.log(), log_count
+        log_count = self.probability.clamp(1e-9, 1 - 1e-15).log().neg().log()
+        latest = torch.stack([budget.log(), log_count])
+        (step, effect), self._last = latest - self._last, latest
+        self._power = (effect / step).clamp(0.4, 1).where(active & (step.abs() > 0.4), self._power)
         ratio = ((aim.log().neg().log() - log_count) / self._power).clamp(-3, 3).exp()
         spent = self._risks().sum(-1).clamp(budget / 100, 3 * budget)
-        self.dials = self.dials._replace(budget=(spent * ratio).where(self.members, budget))
+        self.dials = self.dials._replace(budget=(spent * ratio).where(active, budget))
 
     def _risks(self) -> Tensor:
         return self._weight * risk(self._with_allowance()[0]).clamp(1e-300, 1e3)
@@ -217,10 +231,10 @@ class Calibration:
         sd = (own.square() + self._allowance.unsqueeze(-1)).sqrt()
         return self.current.margins.both_sides.gather(-1, self.walls.number) * own / sd, sd
 
-    def _sampler(self, snapshot: Snapshot) -> BoxSampler:
-        self._samplers += 1
-        (below, above, _, rounding), correlation = snapshot
-        return BoxSampler(correlation, below, above, rounding, derived_seed(self._seed, 9, self._samplers))
+    def _sampler(self, snapshot: Snapshot, members: Tensor | slice, number: int) -> BoxSampler:
+        (below, above, _, rounding), correlation = snapshot_of(snapshot, members)
+        return BoxSampler(correlation, below, above, rounding, derived_seed(self._seed, 9, self._runs, number))
 
-    def _powered(self, measurement: Measurement) -> Measurement:
-        return Measurement(measurement.value**self._exponent, measurement.standard_error * self._exponent)
+    def _powered(self, measurement: Measurement, members: Tensor | slice) -> Measurement:
+        exponent = self._exponent[members]
+        return Measurement(measurement.value**exponent, measurement.standard_error * exponent)

@@ -43,6 +43,13 @@ class Walls(NamedTuple):
     cross: Tensor
     carriers: Tensor | None
 
+    def of(self, members: Tensor | slice) -> "Walls":
+        return Walls._make(None if part is None else part[members] for part in self)
+
+
+def snapshot_of(snapshot: Snapshot, members: Tensor | slice) -> Snapshot:
+    return Snapshot(Margins._make(part[members] for part in snapshot.margins), snapshot.correlation[members])
+
 
 class Pool:
     """

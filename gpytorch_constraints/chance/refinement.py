@@ -104,12 +104,12 @@ class _Refinement:
             calibration.run(self._exponent, margin=margin, final=final)
             finals += final
             # The exponent was found before this run, and holds as long as the run has changed little.
-            is_settled = finals > 1 or calibration.thinnings > 0 or _moved(before, calibration.current.margins) < 0.25
+            is_settled = finals > 1 or calibration.thinnings.any() or _moved(before, calibration.current.margins) < 0.25
             if (final and is_settled) or calibration.is_out_of_reach.any():
                 break
             final = not self._survey(number)
             finals *= final
-        if self._calibration.thinnings:
+        if self._calibration.thinnings.any():
             self._confirm(margin)
 
     def _refine_pointwise(self, margin: float) -> None:

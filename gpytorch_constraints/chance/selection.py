@@ -1,13 +1,15 @@
 """Which of a pool's walls a correction works with, and how much the risk of each counts."""
 
 import math
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
-from ..numerics.columns import submatrix
+from ..numerics.columns import packed, submatrix
 from ..numerics.importance import BoxSampler, crowding
-from ..numerics.pivoting import pivoted_root
+from ..numerics.nearest import risk
+from ..numerics.pivoting import pivoted_basis
 from ..numerics.sequences import fixed_normals
 from .plan import Snapshot
 from .pool import Walls
@@ -16,12 +18,25 @@ _ALIKE = 0.97  # the correlation at which one wall stands for another
 _PRIOR_DRAWS = 4
 
 
-def overlooked(current: Snapshot, chosen: Tensor, reach: Tensor, slack: float, stream: int) -> Tensor:
+def additions(current: Snapshot, chosen: Tensor, level: float, joint: bool) -> Tensor:
+    """The walls at risk that none of the `chosen` stands for. A member that has none yet gains at least its nearest."""
+    distance, is_first = current.margins.both_sides, ~chosen.any(-1, keepdim=True)
+    least = distance.where(chosen, math.inf).amin(-1, keepdim=True)
+    reach, slack = (least.clamp_min(1) + 2, 0.15) if joint else (least - 1e-3, 1e-3)
+    reach = reach.where(~is_first, NormalDist().inv_cdf(max(0.8, level)) + 3.5)
+    added = _overlooked(current, chosen, reach, slack)
+    if joint:  # stragglers that hold little of the risk are left to the measurement
+        risks = risk(distance.clamp_min(-10))
+        added &= (risks * added).sum(-1, keepdim=True) > 0.05 * (risks * chosen).sum(-1, keepdim=True)
+    return added | torch.zeros_like(added).scatter_(-1, distance.argmin(-1, keepdim=True), is_first)
+
+
+def _overlooked(current: Snapshot, chosen: Tensor, reach: Tensor, slack: float) -> Tensor:
     """Walls within `reach`, and `slack` nearer than any chosen one like them; thinned until none is like another."""
     size = current.correlation.shape[-1]
     distance, chosen = current.margins.both_sides.view(-1, 2, size).float(), chosen.view(-1, 2, size)
     at_risk = (distance < reach.view(-1, 1, 1)) & ~chosen
-    priority = fixed_normals(size, 1, stream, distance.device)[:, 0].float()
+    priority = fixed_normals(size, 1, 0, distance.device)[:, 0].float()
     added, alike = torch.zeros_like(chosen), current.correlation > _ALIKE
     for side in at_risk.any(-1).any(0).nonzero()[:, 0].tolist():
         own = distance[:, side]
@@ -35,16 +50,15 @@ def representatives(original: Snapshot, wanted: Tensor, most: int) -> tuple[Tens
 
     A correction cannot narrow that variance, so each chosen wall must make room for it.
     """
-    size = original.correlation.shape[-1]
-    chosen, allowance = torch.zeros_like(wanted), original.correlation.new_zeros(len(wanted))
-    for member, walls in enumerate(wanted):
-        rows = walls.view(2, size).any(0).nonzero().squeeze(-1)
-        if len(rows) > most:
-            root, pivots = pivoted_root(original.correlation[member, rows][:, rows], 1e-10)
-            allowance[member] = root[pivots[most:], most:].square().sum(-1).quantile(0.75) if len(pivots) > most else 0
-            rows = rows[pivots[:most]]
-        chosen[member].view(2, size)[:, rows] = walls.view(2, size)[:, rows]
-    return chosen, allowance
+    sides = wanted.view(len(wanted), 2, -1)
+    rows, present = packed(sides.any(1))
+    correlation = submatrix(original.correlation, rows, rows).mul_(present.unsqueeze(-1) & present.unsqueeze(-2))
+    basis = pivoted_basis(correlation, 1e-10)
+    is_pivot, is_later = (part.ne(0).any(-1) for part in (basis[..., :most], basis[..., most:]))
+    left = (correlation @ basis[..., most:]).square().sum(-1).where(is_later & ~is_pivot, math.nan)
+    is_many = present.sum(-1, keepdim=True) > most
+    kept = torch.zeros_like(sides[:, 0]).scatter(-1, rows, is_pivot.where(is_many, present))
+    return (sides & kept.unsqueeze(1)).flatten(1), left.nanquantile(0.75, -1).nan_to_num(0.0)
 
 
 def spacing_weights(current: Snapshot, walls: Walls) -> Tensor:
@@ -59,9 +73,10 @@ def blame_factors(current: Snapshot, walls: Walls, expected: Tensor, sampler: Bo
     When the two agree, the weighted risk has the gradient of the joint probability, and so the same optimum.
     """
     likeness = submatrix(current.correlation, walls.row) * walls.sign.unsqueeze(-1)
-    owner = torch.cat([likeness.argmin(1), likeness.argmax(1)], -1)
+    padding = 9 * ~walls.present.unsqueeze(-1)
+    owner = torch.cat([(likeness + padding).argmin(1), (likeness - padding).argmax(1)], -1)
     seen = torch.zeros_like(expected).scatter_add_(-1, owner, sampler.blame())
-    prior = _PRIOR_DRAWS / sampler.count
+    prior = _PRIOR_DRAWS / sampler.count.unsqueeze(-1)
     return ((seen + prior) / (expected / expected.sum(-1, keepdim=True) + prior)).pow(0.7).gather(-1, owner)
 
 

@@ -30,6 +30,19 @@ def packed(mask: Tensor) -> tuple[Tensor, Tensor]:
     return index, mask.gather(-1, index)
 
 
+def marked(mask: Tensor) -> Tensor | slice:
+    """An index for the members that a mask marks, which copies nothing if that is all of them."""
+    index = mask.nonzero().squeeze(-1)
+    return slice(None) if len(index) == len(mask) else index
+
+
+def replaced(tensor: Tensor, members: Tensor | slice, values: Tensor) -> Tensor:
+    """A copy with new values for some members."""
+    tensor = tensor.clone()
+    tensor[members] = values
+    return tensor
+
+
 def padded_cholesky(matrix: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
     """The Cholesky factor of `matrix + diag(padding)`, and that padding, which is raised for members that need it."""
     for _ in range(40):

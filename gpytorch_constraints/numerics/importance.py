@@ -14,11 +14,12 @@ from torch.special import ndtr, ndtri
 
 from .columns import packed, padded_cholesky, submatrix
 from .pivoting import pivoted_root
+from .sequences import derived_seed
 
-_FEWEST_DRAWS, _MOST_DRAWS = 1024, 2**18
+_BLOCK, _MOST_DRAWS = 1024, 2**18
 _FEW_ROWS = 512
 _NEGLIGIBLE_SHARE = 1e-4  # of the riskiest row's chance of breaking, for all the rows that are left out together
-_CPU_ENTRIES, _GPU_ENTRIES = 2**19, 2**26
+_CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**26
 
 
 class Measurement(NamedTuple):
@@ -35,14 +36,17 @@ class BoxSampler:
     """Estimates `P(-below <= x <= above)`.
 
     `correlation` is `members x q x q`. The limits are `members x q`, as is the share of each variance that may be
-    `rounding`.
+    `rounding`. A member's draws do not depend on the others in its batch.
+
+    Attributes:
+        count: How many draws each member has had.
     """
 
     def __init__(self, correlation: Tensor, below: Tensor, above: Tensor, rounding: Tensor, seed: int) -> None:
         risk, order = (ndtr(-below) + ndtr(-above)).sort(-1)
         matters = risk.cumsum(-1) > _NEGLIGIBLE_SHARE * risk[:, -1:]
         rows, present = packed(torch.zeros_like(matters).scatter(-1, order, matters))
-        correlation = submatrix(correlation, rows, rows)
+        correlation = submatrix(correlation, rows, rows).mul_(present.unsqueeze(-1) & present.unsqueeze(-2))
         if len(rows) == 1 and rows.shape[-1] > _FEW_ROWS:  # the rank may be far lower
             self._root = pivoted_root(correlation[0], 1e-6)[0].float().T.unsqueeze(0)
         else:
@@ -53,60 +57,63 @@ class BoxSampler:
         self._lower, self._upper = -below.float().unsqueeze(1), above.float().unsqueeze(1)
         self._risk = ndtr(-torch.cat([below, above], -1)).clamp_min(1e-300)
         self._cumulative = (self._risk * self._weight[..., 0].repeat(1, 2)).cumsum(-1)
-        self._rows, self._blame = rows, rounding.new_zeros(len(rows), 2, rounding.shape[-1])
-        self._generator = torch.Generator().manual_seed(seed)
-        self._sums, self.count = below.new_zeros(3, len(below)), 0
+        self._rows, self._blame = rows, rounding.new_zeros(len(rows), 2 * rounding.shape[-1])
+        self._sums, self.count, self._seed = below.new_zeros(len(rows), 3), torch.zeros_like(rows[:, 0]), seed
 
     def measure(self, error: Tensor | float) -> Measurement:
         """Draw until each member's standard error is below `error`. A later call carries on from the same draws."""
-        wanted = _FEWEST_DRAWS
-        entries = _CPU_ENTRIES if self._root.is_cpu else _GPU_ENTRIES
-        size = min(_FEWEST_DRAWS, max(256, 2 ** (entries // self._weight.numel()).bit_length() // 2))
         while True:
-            while self.count < wanted:
-                self._draw(size)
-            estimate = self._estimate()
-            needed = int(self.count * (estimate.standard_error / error).square().max())
-            if needed <= self.count or self.count >= _MOST_DRAWS:
-                return estimate
-            wanted = min(needed, 4 * self.count, _MOST_DRAWS)
+            needed = self.count * (self._estimate().standard_error / error).square()
+            wanted = needed.nan_to_num(0.0).minimum(4 * self.count).clamp(_BLOCK, _MOST_DRAWS).long()
+            if not (is_short := self.count < wanted).any():
+                return self._estimate()
+            for start in range(int(self.count[is_short].min()), int(wanted[is_short].max()), _BLOCK):
+                self._draw(start, (self.count == start) & (start < wanted))
 
     def blame(self) -> Tensor:
         """`members x 2q`: the share of failures in which each lower, then upper, limit is the one most broken."""
-        blame = self._blame.flatten(1)
-        return blame / blame.sum(-1, keepdim=True)
+        return self._blame / self._blame.sum(-1, keepdim=True)
 
-    def _draw(self, size: int) -> None:
-        members, width, device = *self._weight.shape[:2], self._root.device
-        normals = torch.randn(size, self._root.shape[1], generator=self._generator, dtype=torch.float32, device="cpu")
-        place, depth = torch.rand(2, size, generator=self._generator, dtype=torch.float64, device="cpu").to(device)
-        draws = normals.to(device) @ self._root
-        plain = (self._excess(draws).amax(-1) > 0).sum(-1)
+    def _draw(self, start: int, is_wanted: Tensor) -> None:
+        """The block of draws from `start` on. The normals go by row, so a member with fewer rows sees a prefix."""
+        generator, device = torch.Generator().manual_seed(derived_seed(self._seed, start)), self._root.device
+        place, depth = torch.rand(2, _BLOCK, generator=generator, dtype=torch.float64, device="cpu").to(device)
+        place = (place + torch.arange(_BLOCK, device=device)) / _BLOCK
+        normals = torch.randn(self._root.shape[1], _BLOCK, generator=generator, dtype=torch.float32, device="cpu")
+        normals, entries = normals.to(device).T, _CPU_ENTRIES if self._root.is_cpu else _GPU_ENTRIES
+        groups = is_wanted.nonzero().squeeze(-1).split(max(1, entries // (_BLOCK * self._rows.shape[-1])))
+        for members in groups if len(is_wanted) > 1 else [slice(None)]:
+            self._score(members, normals, place, depth)
+        self.count = self.count + _BLOCK * is_wanted
 
-        total = self._cumulative[:, -1:]
-        place = (place + torch.arange(size, device=device)) / size
-        wall = torch.searchsorted(self._cumulative, place * total).clamp_max(2 * width - 1)
-        row, beyond = wall % width, ndtri((1 - depth) * self._risk.gather(-1, wall)).clamp(-40, 40).float()
+    def _score(self, members: Tensor | slice, normals: Tensor, place: Tensor, depth: Tensor) -> None:
+        parts = self._lower, self._upper, self._weight, self._cumulative, self._risk, self._rows
+        lower, upper, weight, cumulative, risk, rows = (part[members] for part in parts)
+        draws, width, total = normals @ self._root[members], rows.shape[-1], cumulative[:, -1:]
+        plain = (_excess(draws, lower, upper).amax(-1) > 0).sum(-1)
+
+        wall = torch.searchsorted(cumulative, place * total).clamp_max(2 * width - 1)
+        row, beyond = wall % width, ndtri((1 - depth) * risk.gather(-1, wall)).clamp(-40, 40).float()
         change = beyond.where(wall < width, -beyond).unsqueeze(-1) - draws.gather(-1, row.unsqueeze(-1))
-        draws.addcmul_(submatrix(self._correlation, row), change)
-        excess = self._excess(draws)
+        draws.addcmul_(submatrix(self._correlation[members], row), change)
+        excess = _excess(draws, lower, upper)
         worst = torch.from_numpy(excess.numpy().argmax(-1)) if excess.is_cpu else excess.argmax(-1)  # NumPy is faster
-        is_above = draws.gather(-1, worst.unsqueeze(-1)) > self._upper.gather(-1, worst.unsqueeze(1)).mT
-        broken = (excess.gt_(0) @ self._weight).squeeze(-1)
-        ratio = total / broken.maximum(self._weight.view(members, width).gather(-1, row))
-        self._sums += torch.stack([ratio.sum(-1), ratio.square().sum(-1), plain])
-        culprit = self._rows.gather(-1, worst) + self._blame.shape[-1] * is_above.squeeze(-1)
-        self._blame.view(members, -1).scatter_add_(-1, culprit, ratio)
-        self.count += size
-
-    def _excess(self, draws: Tensor) -> Tensor:
-        """How far each entry is beyond its limits, or zero."""
-        return draws.clamp(self._lower, self._upper).sub_(draws).abs_()
+        is_above = draws.gather(-1, worst.unsqueeze(-1)).squeeze(-1) > upper[:, 0].gather(-1, worst)
+        broken = (excess.gt_(0) @ weight).squeeze(-1)
+        ratio = total / broken.maximum(weight[..., 0].gather(-1, row))
+        self._sums[members] += torch.stack([ratio.sum(-1), ratio.square().sum(-1), plain], -1)
+        culprit = rows.gather(-1, worst) + self._blame.shape[-1] // 2 * is_above
+        self._blame[members] = self._blame[members].scatter_add(-1, culprit, ratio)
 
     def _estimate(self) -> Measurement:
         """The draws before conditioning give a plain estimate too, which is the better one at low probabilities."""
-        weighted, square, plain = self._sums / self.count
+        weighted, square, plain = self._sums.T / self.count
         variance, plain_variance = (square - weighted.square()).clamp_min(0), plain * (1 - plain)
         use_plain = (plain > 0.3) & (plain_variance < variance)
         failure, variance = plain.where(use_plain, weighted), plain_variance.where(use_plain, variance)
         return Measurement((1 - failure).clamp(0, 1), (variance / self.count).sqrt())
+
+
+def _excess(draws: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """How far each entry is beyond its limits, or zero."""
+    return draws.clamp(lower, upper).sub_(draws).abs_()

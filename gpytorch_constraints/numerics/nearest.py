@@ -60,13 +60,14 @@ def shrinkage_factor(gram: Tensor, precision: Tensor) -> Tensor:
 
 
 def within_budget(
-    problem: Problem, budget: Tensor, distance: Tensor, sd: Tensor, total_force: Tensor, tolerance: float
+    problem: Problem, budget: Tensor, distance: Tensor, sd: Tensor, total_force: Tensor, tolerance: Tensor
 ) -> Solution:
     """Spend the budget of risk, from a guess at the walls' distances and standard deviations and at the total force."""
     newton, weight, budget = _Newton(problem, sd), problem.weight, budget.unsqueeze(-1)
     # No wall starts riskier than the whole budget allows.
     distance = distance.maximum(-torch.special.ndtri(-torch.expm1(-budget).clamp_min(1e-12 - 1))).where(weight > 0, 1e3)
     multiplier = total_force.unsqueeze(-1) / (weight * _hazard(distance)[1]).sum(-1, keepdim=True)
+    outcome = _Outcome(problem)
     for _ in range(_ITERATIONS):
         near, hazard = _hazard(distance)
         force, stiffness = (multiplier * weight * hazard).clamp_min(1e-200), near + hazard
@@ -86,17 +87,19 @@ def within_budget(
         multiplier = multiplier * (1 + growth)
         change = (stiffness * (distance.minimum(near + 1) - near).abs()).maximum(newton.narrowing)
         change = (change.square() * force / total).sum(-1, keepdim=True).sqrt()
-        if change.maximum(growth.abs()).maximum(fall / 30).max() < tolerance:
+        has_converged = change.maximum(growth.abs()).maximum(fall / 30) < tolerance.unsqueeze(-1)
+        if outcome.is_complete(push, newton.precision, total * (1 + growth), has_converged):
             break
-    return Solution(push, newton.precision * (weight > 0), (total * (1 + growth)).squeeze(-1))
+    return outcome.solution
 
 
-def beyond_distance(problem: Problem, least: Tensor, distance: Tensor, sd: Tensor, tolerance: float) -> Solution:
+def beyond_distance(problem: Problem, least: Tensor, distance: Tensor, sd: Tensor, tolerance: Tensor) -> Solution:
     """Keep every wall `least` away, by an interior-point method: `force * slack = gap`, and the gap is let down."""
     newton, present, least = _Newton(problem, sd), problem.weight > 0, least.unsqueeze(-1)
+    tolerance = tolerance.unsqueeze(-1)
     gap = (least - problem.limit).where(present, 0.0).amax(-1, keepdim=True).clamp(1, 1e3)
     force = (gap / (distance - least).clamp_min(1)).where(present, 1e-100)
-    cut, count = torch.ones_like(gap), present.sum(-1, keepdim=True)
+    cut, count, outcome = torch.ones_like(gap), present.sum(-1, keepdim=True), _Outcome(problem)
     for _ in range(2 * _ITERATIONS):
         slack = (gap / force).where(present, 1.0)
         pushes, steps = newton.linearise(force, least + slack, 1 / slack, least + slack.clamp_max(1))
@@ -109,11 +112,30 @@ def beyond_distance(problem: Problem, least: Tensor, distance: Tensor, sd: Tenso
         error = error.maximum((newton.narrowing * (force / total)).sum(-1, keepdim=True))
         is_inside, is_spent = (slack + step > -tolerance).all(-1, keepdim=True), total >= _MOST_FORCE
         is_tight = gap * count < tolerance * total.clamp_min(1e-3)
-        if (is_spent | (is_inside & is_tight & (error < tolerance))).all():
+        if outcome.is_complete(push, newton.precision, total, is_spent | (is_inside & is_tight & (error < tolerance))):
             break
         force = moved.where(present & ~is_spent, force)
         cut = torch.where(is_inside & ~is_tight & ~is_spent, 0.2, 1.0).to(gap)
-    return Solution(push, newton.precision * present, total.squeeze(-1))
+    return outcome.solution
+
+
+class _Outcome:
+    """Each member's solution as it was when that member converged, so that the others in its batch do not matter."""
+
+    def __init__(self, problem: Problem) -> None:
+        zeros, self._present = torch.zeros_like(problem.limit), problem.weight > 0
+        self.solution, self._is_done = Solution(zeros, zeros, zeros[:, 0]), zeros[:, :1] > 0
+
+    def is_complete(self, push: Tensor, precision: Tensor, total_force: Tensor, has_converged: Tensor) -> bool:
+        """Record an iteration."""
+        old, is_done = self.solution, self._is_done
+        self.solution = Solution(
+            old.push.where(is_done, push),
+            old.precision.where(is_done, precision * self._present),
+            old.total_force.where(is_done[:, 0], total_force[:, 0]),
+        )
+        self._is_done = is_done | has_converged.all(-1, keepdim=True)
+        return bool(self._is_done.all())
 
 
 class _Newton:

@@ -285,6 +285,17 @@ def test_a_batch_equals_its_members(correct):
         assert_close(together(X).mean[member], alone(X).mean, atol=3e-3, rtol=0)
 
 
+@CORRECTIONS
+@pytest.mark.parametrize("joint", [True, False])
+def test_members_that_need_different_searches_do_not_affect_each_other(correct, joint):
+    targets = X.square() + 0.4 * X + grid(6, -0.1, 0.4)[:, None] + 0.05 * normal(6, 30)
+    chance = ChanceConstraint([Increasing(), Bounded(0)], points=grid(10), joint=joint)
+    together = correct(sigmoid_gp(y=targets, batch=(6,), lengthscale=0.5), chance)
+    apart = [correct(sigmoid_gp(y=y, lengthscale=0.5), chance) for y in targets]
+    assert_close(together.kl_divergence, torch.stack([one.kl_divergence for one in apart]), rtol=1e-4, atol=0)
+    assert_close(together(X).mean, torch.stack([one(X).mean for one in apart]), rtol=0, atol=1e-5)
+
+
 def test_a_batch_on_a_domain_and_a_batch_of_points():
     chance = ChanceConstraint(Convex(), (0, 1))
     corrected = correct_posterior(sigmoid_gp(y=torch.stack([Y, X.square()]), batch=(2,)), chance)
