@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, MultitaskGaussianLikelihood
@@ -106,6 +107,8 @@ class ConstrainedModel(Model):
             "A constrained model has no fantasies, since each would need its shapes imposed afresh. Use an acquisition "
             "function that does not look ahead, such as qLogNoisyExpectedImprovement, with X_pending."
         )
+
+    condition_on_observations = fantasize
 
 
 class TruncatedPosterior(Posterior):
@@ -268,9 +271,11 @@ def _gaussian(normal: MultivariateNormal, outputs: list[int], noise: Tensor | No
 def _noise_covariance(model: BasisGP | CorrectedGP, noise: Any, X: Tensor, outputs: list[int]) -> Tensor | None:
     """`... x q x outputs x outputs`, in the user's units."""
     shape = (*torch.broadcast_shapes(X.shape[:-2], model.batch_shape), X.shape[-2], len(outputs))
-    if isinstance(noise, bool):
+    if isinstance(noise, bool | np.bool_):
         return _learnt_noise(model, X)[..., outputs, :][..., outputs].expand(*shape, -1) if noise else None
     variances = as_tensor(noise, "observation_noise")
+    if len(outputs) == 1 and variances.shape == X.shape[-2:-1]:
+        variances = variances.unsqueeze(-1)
     if (variances < 0).any():
         raise ValueError(f"observation_noise has a variance of {float(variances.min()):g}; expected at least 0.")
     try:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import gpytorch
+import numpy as np
 import pytest
 import torch
 from basis_support import fixed_model, line
@@ -164,6 +165,24 @@ def test_gaussian_formulas_are_refused(name):
         getattr(acq, name)(wrapped("bounded"), best_f=0.9)(points(2, 1))
 
 
+def test_entropy_search_and_a_user_s_subclass_are_refused_too():
+    class Improvement(acq.LogExpectedImprovement):
+        def forward(self, x):
+            return self._mean_and_sigma(x)[1]
+
+    with pytest.raises(UnsupportedError, match="Improvement assumes a Gaussian"):
+        Improvement(wrapped("bounded"), best_f=0.9)(points(2, 1))
+    with pytest.raises(UnsupportedError, match="assumes a Gaussian"):
+        acq.qLowerBoundMaxValueEntropy(wrapped("bounded"), GRID)
+
+
+@KINDS
+def test_noise_may_be_a_numpy_flag_or_a_vector(kind):
+    model, x, noise = wrapped(kind), points(3), torch.tensor([0.1, 0.2, 0.3], dtype=torch.float64)
+    assert_close(model.posterior(x, None, np.True_).variance, model.posterior(x, None, True).variance)
+    assert_close(model.posterior(x, None, noise.tolist()).variance, model.posterior(x).variance + noise[:, None])
+
+
 def test_looking_ahead_is_refused():
     with pytest.raises(UnsupportedError, match="no fantasies"):
         acq.qKnowledgeGradient(wrapped("bounded"), num_fantasies=2)(points(1, 3))
@@ -259,7 +278,7 @@ def test_thompson_sampling_stays_near_the_peak():
     [
         ({"X": GRID + 1}, "outside the basis's domain"),
         ({"output_indices": [1]}, r"expected some of \[0\]"),
-        ({"observation_noise": torch.ones(41)}, r"broadcasts to \(41, 1\)"),
+        ({"observation_noise": torch.ones(40)}, r"broadcasts to \(41, 1\)"),
         ({"observation_noise": -torch.ones(1)}, "at least 0"),
     ],
 )

@@ -301,3 +301,23 @@ def test_bad_options_are_named_and_change_nothing(options, message):
 def test_the_wrong_thing_to_draw_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_many_rows_are_sampled_and_the_legend_says_so():
+    x = uniform(5000)
+    shown = data(plot_posterior(BasisGP(x, x.square(), BASIS), num_draws=0), "data (1,000 of 5,000)")
+    assert len(np.unique(shown[:, 0])) == 1000 and abs(shown[:, 0].mean() - 0.5) < 0.03
+    assert_allclose(shown[:, 1], shown[:, 0] ** 2)
+
+
+def test_a_pandas_row_holds_the_inputs_by_name():
+    model = additive(lambda x: x[:, 0] + 3 * x[:, 1], [[0], [1]])
+    ax = plot_posterior(model, dim=torch.tensor(0), names=["a", "b"], at=pd.Series({"b": 0.9, "a": 0.1}))
+    x, mode = curve(ax, "mode")
+    assert_allclose(mode, x[:, 0] + 2.7, atol=1e-2)
+
+
+def test_curves_beside_a_map_share_their_scale():
+    model = additive(lambda x: x[:, 0] * x[:, 1] + x[:, 2], [[0, 1], [2], [3]])
+    _, strong, inert = plot_blocks(model, blocks=np.arange(3))
+    assert inert.get_ylim() == strong.get_ylim() and inert.get_ylim()[1] > 0.45

@@ -6,7 +6,7 @@ import torch
 
 from ..inputs import as_fraction, as_integer
 from .marks import axis_labels
-from .panels import MOST_PANELS, as_axes, draw_map, panels, returned
+from .panels import MOST_PANELS, as_axes, draw_map, listed, panels, returned
 from .subjects import opened
 from .views import View, box_and_point
 
@@ -59,6 +59,10 @@ def plot_blocks(
         if blocks is None and len(kept) > room:
             kept = sorted(torch.stack([mode.std() for mode in modes]).topk(room).indices.tolist())
         axes = panels(given, len(kept), sharey=all(len(chosen[position]) == 1 for position in kept))
+        if not given:  # on a scale of its own, a block that does nothing would look as strong as any other
+            curves = [panel for panel, position in zip(axes, kept, strict=True) if len(chosen[position]) == 1]
+            for panel in curves[1:] if len(curves) < len(axes) else ():
+                panel.sharey(curves[0])
         for panel, position in zip(axes, kept, strict=True):
             view, block, mode = views[position], chosen[position], modes[position]
             if len(block) == 1:
@@ -72,8 +76,7 @@ def plot_blocks(
 
 
 def _chosen(every: list[list[int]], blocks: Any) -> list[list[int]]:
-    listed = blocks if hasattr(blocks, "__len__") else [blocks]
-    positions = [as_integer(position, "A position in blocks") for position in listed]
+    positions = [as_integer(position, "A position in blocks") for position in listed(blocks)]
     if not positions or max(positions) >= len(every):
         raise ValueError(f"blocks is {blocks!r}; expected positions from 0 to {len(every) - 1} in {every}.")
     return [every[position] for position in positions]
@@ -88,6 +91,6 @@ def _curve(ax: Any, view: View, mode: torch.Tensor, coverage: float | None, colo
         draws = draws - torch.trapezoid(draws, x).unsqueeze(-1) / (x[-1] - x[0])
         band = draws.quantile(x.new_tensor([1 - coverage, 1 + coverage]) / 2, 0)
         ax.fill_between(x, *band, color=color, alpha=0.2, lw=0)
-    rows = view.subject.x[:, view.inputs[0]]
+    rows = view.subject.x[view.rows()[0], view.inputs[0]]
     ax.plot(rows, torch.zeros_like(rows), "|", color="0.3", alpha=0.5, transform=ax.get_xaxis_transform())
     ax.margins(x=0.01)

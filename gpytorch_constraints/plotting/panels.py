@@ -1,6 +1,7 @@
 """Finding Axes to draw on, and the marks that several plots share."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -19,6 +20,12 @@ def as_axes(ax: Any) -> list[Axes]:
     if ax is not None and not (axes and all(isinstance(item, Axes) for item in axes)):
         raise ValueError(f"ax is {ax!r}; expected a matplotlib Axes, or a sequence of them.")
     return axes
+
+
+def listed(value: Any) -> list[Any]:
+    """One index or name, or several in any container, as a list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def panels(given: list[Axes], count: int, *, sharey: bool = False) -> list[Axes]:

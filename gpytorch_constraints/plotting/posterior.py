@@ -9,7 +9,7 @@ import torch
 from ..inputs import as_fraction, as_integer
 from ..shapes import Shape, as_shapes
 from . import marks
-from .panels import MOST_PANELS, as_axes, as_image, draw_map, panels, returned
+from .panels import MOST_PANELS, as_axes, as_image, draw_map, listed, panels, returned
 from .subjects import Subject, opened
 from .views import View, as_input, box_and_point
 
@@ -102,8 +102,7 @@ def _views(subject: Subject, dim: Any, box: torch.Tensor, at: torch.Tensor, num_
     if dim is None:
         inputs = subject.active or [0]
     else:
-        listed = [dim] if np.ndim(dim) == 0 else list(dim)
-        inputs = [as_input(subject, item, "dim") for item in listed]
+        inputs = [as_input(subject, item, "dim") for item in listed(dim)]
         if not inputs or len(set(inputs)) < len(inputs):
             raise ValueError(f"dim is {dim!r}; expected one input, or several different ones.")
     if len(inputs) == 2 and num_axes < 2:

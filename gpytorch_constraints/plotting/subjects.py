@@ -21,6 +21,7 @@ from ..inputs import as_integer, as_tensor
 from ..limits import limit_at
 from ..numerics.sequences import sobol_points
 from ..shapes import Limit, Shape, select
+from .panels import listed
 
 
 class Subject(abc.ABC):
@@ -78,8 +79,7 @@ class Subject(abc.ABC):
         return self.centre(x) - self.centre(spread).mean()
 
     def _choose(self, batch_shape: torch.Size, member: Any) -> None:
-        given = () if member is None else member if isinstance(member, Sequence) else (member,)
-        index = tuple(as_integer(number, "member") for number in given)
+        index = () if member is None else tuple(as_integer(number, "member") for number in listed(member))
         if member is None and batch_shape.numel() == 1:
             index = (0,) * len(batch_shape)
         if len(index) != len(batch_shape) or any(i >= size for i, size in zip(index, batch_shape, strict=True)):
@@ -237,7 +237,7 @@ def opened(
 def input_names(names: Any, count: int) -> list[str]:
     if names is None:
         return ["x"] if count == 1 else [f"x{number}" for number in range(count)]
-    names = [names] if isinstance(names, str) else [str(name) for name in names]
+    names = [str(name) for name in listed(names)]
     if len(names) != count:
         raise ValueError(f"names has {len(names)} entries; expected one for each of {count} input(s).")
     return names

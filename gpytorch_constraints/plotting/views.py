@@ -13,6 +13,7 @@ from ..shapes import Shape
 from .subjects import Subject
 
 _POINTS_PER_SIDE = {1: 201, 2: 49}
+_MOST_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -57,18 +58,21 @@ class View:
         Rows lie off a slice, so each is moved onto it with its residual: its distance from the curve stays true.
         """
         subject = self.subject
-        seen = in_box(subject.x[:, self.inputs], self.box[:, self.inputs])
-        if subject.y is None or not seen.any():
+        rows, total = self.rows()
+        if subject.y is None or not total:
             return None
-        x, y = subject.x[seen], subject.y[seen]
-        coordinates = x[:, self.inputs]
+        x, y = subject.x[rows], subject.y[rows]
+        coordinates, name = x[:, self.inputs], "data" if len(rows) == total else f"data ({len(rows):,} of {total:,})"
         if not self.is_slice:
-            return coordinates, y, "data"
-        return (
-            coordinates,
-            y - subject.centre(x) + subject.centre(self._placed(coordinates)),
-            "data, moved to the slice",
-        )
+            return coordinates, y, name
+        moved = y - subject.centre(x) + subject.centre(self._placed(coordinates))
+        return coordinates, moved, f"{name}, moved to the slice"
+
+    def rows(self) -> tuple[Tensor, int]:
+        """The rows in sight, or a fixed sample of them if they would hide the rest; and how many there are."""
+        rows = in_box(self.subject.x[:, self.inputs], self.box[:, self.inputs]).nonzero().squeeze(-1)
+        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
+        return rows[order[:_MOST_ROWS].sort().values], len(rows)
 
     def extent(self, shape: Shape) -> Tensor | None:
         """The part of the box in which a shape applies; None if the panel misses it."""
@@ -107,9 +111,14 @@ def box_and_point(subject: Subject, domain: Any, at: Any) -> tuple[Tensor, Tenso
     if box.shape[-1] != count:
         raise ValueError(f"domain has shape {tuple(box.shape)}; expected 2 x {count}, one column per input.")
     point = subject.x.median(0).values.clamp(box[0], box[1])
-    if isinstance(at, Mapping):
+    # A pandas row is matched by its labels if they are the inputs' names, since its order may be another.
+    if isinstance(at, Mapping) or (hasattr(at, "keys") and set(at.keys()) <= set(subject.names)):
         for key, value in at.items():
-            point[as_input(subject, key, "at")] = float(as_tensor(value, "at"))
+            if (number := as_tensor(value, "at")).numel() != 1:
+                raise ValueError(
+                    f"at holds {number.numel()} values for input {key!r}; expected one. Plot each in turn."
+                )
+            point[as_input(subject, key, "at")] = float(number)
     elif at is not None:
         point = as_tensor(at, "at").detach().to(point).flatten()
         if len(point) != count:
