@@ -65,6 +65,7 @@ class Calibration:
         self.chosen, self.members, self._weight = self._boost == 0, zeros > 0, zeros[:, None]
         self.walls, self.solution = pool.walls(self.chosen), Solution(zeros[:, None], zeros[:, None], zeros)
         self.probability, self._allowance, self._power, self._exponent = zeros, zeros, zeros + 1, zeros + 1
+        self._least = zeros  # the distance that a pointwise level asks for
         self._additions = self._reweightings = self.thinnings = zeros.long()
         self._last = torch.stack([zeros, zeros]) + math.nan  # the logs of the last budget and of its effect
 

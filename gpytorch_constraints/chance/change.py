@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .functionals import Functionals
+from .functionals import Functionals, concatenate, concatenate_points
 from .posterior import Moments, Posterior, WrappedPosterior
 
 
@@ -33,7 +33,7 @@ class ChangedPosterior(WrappedPosterior):
     def __init__(self, original: Posterior, change: Change) -> None:
         super().__init__(original, change.kl_divergence.shape)
         weights = torch.cat([change.shift.unsqueeze(-1), change.loadings], -1)
-        self._features = original.covariance_with(change.known, weights)
+        self._change, self._features = change, original.covariance_with(change.known, weights)
 
     def moments(self, rows: Functionals) -> Moments:
         mean, covariance, *rounding = self.original.moments(rows)
@@ -42,11 +42,15 @@ class ChangedPosterior(WrappedPosterior):
         return Moments(mean, covariance - removed @ removed.mT, *(part.expand_as(mean) for part in rounding))
 
     def cross_covariance(self, left: Functionals, right: Functionals) -> Tensor:
+        if 2 * len(right) < min(len(left), self._change.loadings.shape[-1]):  # the many rows then need no features
+            return self.covariance_with(right, torch.eye(len(right), dtype=torch.float64, device=self.device))(left)
         return self.original.cross_covariance(left, right) - self._removed(left) @ self._removed(right).mT
 
     def covariance_with(self, known: Functionals, weights: Tensor) -> Callable[[Functionals], Tensor]:
-        original, removed = self.original.covariance_with(known, weights), self._removed(known).mT @ weights
-        return lambda rows: original(rows) - self._removed(rows) @ removed
+        # What the change removes is a covariance with its own rows, so one product with the original serves both.
+        removed = self._change.loadings @ (self._removed(known).mT @ weights)
+        both = concatenate([known, self._change.known]).with_distinct_sites()
+        return self.original.covariance_with(both, concatenate_points([weights, -removed]))
 
     def _removed(self, rows: Functionals) -> Tensor:
         return self._features(rows)[..., 1:]

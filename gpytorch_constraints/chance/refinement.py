@@ -21,10 +21,12 @@ from .specification import Specification
 from .verification import verify
 
 _CHECKS = 4
+_TRUSTED_EXPONENT = 3.0  # a larger one is checked by plain draws
+_UNSEEN_IN_A_BOX = 1.3  # the few thousand points of a check miss about a quarter of the failures of so rough a field
 _ROUNDS = 9  # in which rows may be added
 _MANY_ROWS, _MOST_ENTRIES = 768, 2**26
-# A domain's pool may have twice as many rows as walls, so that it shows what happens between them.
-_WALLS_ON_A_LINE, _WALLS_IN_A_BOX, _WALLS_AT_POINTS = 768, 2048, 4096
+# A domain's pool may have half as many rows again as walls, so that it shows what happens between them.
+_WALLS_ON_A_LINE, _WALLS_IN_A_BOX, _WALLS_AT_POINTS = 1024, 2048, 4096
 
 
 class Correction(NamedTuple):
@@ -45,6 +47,11 @@ def find_correction(posterior: Posterior, specification: Specification, *, shrin
     """The correction, and which members it leaves below the level."""
     requirement = specification.requirement(posterior.layout)
     rows, batch_shape = design.coarse_rows(requirement), search.batch_shape_of(posterior, requirement)
+    if (members := batch_shape.numel()) * len(rows.family) ** 2 > 4 * _MOST_ENTRIES:
+        raise ValueError(
+            f"The covariances of {len(rows.family):,} rows for each of {members:,} batch members would not fit. "
+            f"Correct at most {max(1, 4 * _MOST_ENTRIES // len(rows.family) ** 2):,} at a time, or pass fewer points."
+        )
     steps, modes = choose_steps(posterior, requirement, rows), None
     if posterior.num_inputs == 1 and any(family.order for family in requirement.families):
         functionals = requirement.functionals(rows, steps, linear=True)
@@ -109,7 +116,7 @@ class _Refinement:
                 break
             final = not self._survey(number)
             finals *= final
-        if self._calibration.thinnings.any():
+        if self._calibration.thinnings.any() or self._exponent.max() > _TRUSTED_EXPONENT:
             self._confirm(margin)
 
     def _refine_pointwise(self, margin: float) -> None:
@@ -128,25 +135,33 @@ class _Refinement:
             calibration.run(self._exponent, margin=normal.cdf(distance) - level, final=True)
 
     def _confirm(self, margin: float) -> None:
-        """Where the walls ran out the exponent is a rough guide, so plain draws on finer points have the last word."""
+        """Where walls or rows ran out the exponent is a rough guide, so draws on finer points have the last word."""
         calibration, level = self._calibration, self._specification.level
         for attempt in range(_CHECKS):
             if calibration.is_out_of_reach.any():
                 return
-            changed, seed = self._changed(), derived_seed(self._specification.seed, 11, attempt)
-            plan = search.make_plan(changed, self._requirement, search.SCOUTING, joint=True, seed=seed)
-            check = verify(changed, plan, joint=True, num_samples=20_000, seed=seed)
-            found, error = check.value.flatten().double(), check.standard_error.flatten().double()
+            found, error = self._drawn(derived_seed(self._specification.seed, 11, attempt))
             is_short = calibration.members & (found < level - error)
-            if not is_short.any():
-                return
-            if attempt == _CHECKS - 1:
+            is_over = calibration.members & (found > level + 0.004 + 3 * error)
+            if attempt == _CHECKS - 1 or not (is_short | is_over).any():
                 calibration.probability = found.where(is_short, calibration.probability)
                 return
-            ratio = (found - error).clamp_min(0.01 * level).log() / calibration.probability.log()
-            # What lies between the rows responds less than they do, so overshoot.
-            self._exponent = self._exponent * ratio.pow(1.5 + attempt).clamp_max(30).where(is_short, 1.0)
+            cautious = (found - error * (1 + is_over)).clamp_min(0.01 * level)
+            ratio = cautious.log() / calibration.probability.log()
+            # What lies between the rows responds less than they do, so overshoot. A step back needs no check.
+            factor = ratio.pow(1.5 + attempt).clamp_max(30).where(is_short, ratio.where(is_over, 1.0))
+            self._exponent = (self._exponent * factor).clamp_min(1)
             calibration.run(self._exponent, margin=margin, final=True)
+            if not is_short.any():
+                return
+
+    def _drawn(self, seed: int) -> tuple[Tensor, Tensor]:
+        """The probability on the domain by plain draws, and its standard error."""
+        changed = self._changed()
+        plan = search.make_plan(changed, self._requirement, search.SCOUTING._replace(rounds=1), joint=False, seed=seed)
+        check = verify(changed, plan, joint=True, num_samples=20_000, seed=seed)
+        power = 1.0 if self._posterior.num_inputs == 1 else _UNSEEN_IN_A_BOX
+        return check.value.flatten().double() ** power, check.standard_error.flatten().double() * power
 
     def _changed(self) -> Posterior:
         calibration = self._calibration
@@ -164,20 +179,20 @@ class _Refinement:
         margins = separate_margins(changed, candidates, *requirement.limits(fresh, pool.batch_shape, linear=False))
         self._least_fresh = math.exp(margins.log_probability().min())
 
-        kept, most = (
-            self._worth_keeping(),
-            min(2 * _most_walls(requirement), math.isqrt(_MOST_ENTRIES // len(self._exponent))),
-        )
-        room = min(max(48, len(rows.family)), most - len(kept.family))
-        room = room if number < _ROUNDS and room > len(kept.family) // 8 and len(rows.family) < 0.9 * most else 0
+        kept = self._worth_keeping()
+        room = self._room(len(kept.family)) if number < _ROUNDS else 0
         additions = _dips(current.margins, margins, 0.3 if joint else 3e-3, room, seed)
-        if joint and not len(additions):
-            # The exponent may account for about 0.005 of probability: the more, the costlier another round is.
-            share = min(0.1, 0.005 / (-level * math.log(level))) * max(0.25, len(rows.family) / 320)
+        # Once most further rows could not become walls, they are worth their cost only if very much escapes.
+        is_full = int(calibration.chosen.sum(-1).max()) > 0.8 * _most_walls(requirement)
+        if joint and (is_full or not len(additions)):
+            share = _tolerated_share(level, math.inf if is_full else len(rows.family))
             effort = search.Effort(room, 1, 8192 if level > 0.85 else 16384, share)
             known = search.Known(pool.rows, current, current.basis(high_rank=0))
             exponent, catchers = search.find_misses(changed, known, candidates, margins, effort, seed)
-            self._exponent, additions = exponent.flatten(), catchers[:room]
+            self._exponent = exponent.flatten()
+            if not room:  # a large exponent grows as the budget falls; aim to pass `_confirm` at the first attempt
+                self._exponent = self._exponent * (self._exponent / 2).clamp(1, 2.2)
+            additions = additions if len(additions) and len(catchers) else catchers[:room]
         if len(additions):
             self._rows, self._exponent = union(kept, fresh.take(additions)), torch.ones_like(self._exponent)
         elif number > 0:
@@ -190,6 +205,13 @@ class _Refinement:
                 pool, pool.under(changed), self._specification, dials, self._shrink, _most_walls(requirement)
             )
         return len(additions) > 0
+
+    def _room(self, kept: int) -> int:
+        """How many rows a round may add to those kept; none if they would be too few to matter."""
+        count = len(self._rows.family)
+        most = min(3 * _most_walls(self._requirement) // 2, math.isqrt(_MOST_ENTRIES // len(self._exponent)))
+        room = min(max(48, count), most - kept)
+        return room if room > kept // 8 and count < 0.9 * most else 0
 
     def _worth_keeping(self) -> Rows:
         """Once the rows are many, only those in use or anywhere near a limit."""
@@ -207,6 +229,11 @@ def _most_walls(requirement: Requirement) -> int:
     if not requirement.is_continuous:
         return _WALLS_AT_POINTS
     return _WALLS_ON_A_LINE if requirement.layout.num_inputs == 1 else _WALLS_IN_A_BOX
+
+
+def _tolerated_share(level: float, rows: float) -> float:
+    """The exponent may account for about 0.005 of probability, and for more the costlier another round is."""
+    return min(0.1, 0.005 / (-level * math.log(level))) * min(20, max(0.25, rows / 300, (rows / 300) ** 2))
 
 
 def _moved(before: Margins, after: Margins) -> float:

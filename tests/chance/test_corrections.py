@@ -349,6 +349,11 @@ def test_the_result_follows_the_seed_alone():
         (lambda: "a model", ChanceConstraint(Bounded(0), (0, 1)), "expected a GPyTorch"),
         (paper_gp, Bounded(0), "expected a ChanceConstraint"),
         (paper_gp, ChanceConstraint(Bounded(0), [[0, 0], [1, 1]]), "2 input"),
+        (
+            lambda: sigmoid_gp(y=Y.expand(900, -1)),
+            ChanceConstraint(Bounded(0), points=grid(9000)),
+            "at most 3 at a time",
+        ),
         (lambda: sigmoid_gp(1.5), ChanceConstraint(Convex(), (0, 1)), "smoother kernel"),
         (lambda: sigmoid_gp(y=Y / (X > 0.5) * 0), ChanceConstraint(Bounded(0), (0, 1)), "NaN"),
     ],
