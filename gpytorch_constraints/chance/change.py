@@ -29,6 +29,26 @@ class Change(NamedTuple):
     kl_divergence: Tensor
 
 
+class SmoothPosterior(WrappedPosterior):
+    """Without a variational model's jitter or SGPR's diagonal correction, under which no draw has a slope."""
+
+    def __init__(self, original: Posterior) -> None:
+        super().__init__(original, original.batch_shape)
+        self.has_white_noise = False
+
+    def moments(self, rows: Functionals) -> Moments:
+        moments = self.original.moments(rows)
+        if rows.is_derivative.all():  # these have none
+            return moments
+        return moments._replace(covariance=self.cross_covariance(rows, rows).expand_as(moments.covariance))
+
+    def cross_covariance(self, left: Functionals, right: Functionals) -> Tensor:
+        return self.original.cross_covariance(left, right)
+
+    def covariance_with(self, known: Functionals, weights: Tensor) -> Callable[[Functionals], Tensor]:
+        return self.original.covariance_with(known, weights)
+
+
 class ChangedPosterior(WrappedPosterior):
     def __init__(self, original: Posterior, change: Change) -> None:
         super().__init__(original, change.kl_divergence.shape)

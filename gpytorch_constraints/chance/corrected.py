@@ -61,7 +61,8 @@ class CorrectedGP(DerivedGP):
         self._posteriors: tuple[Posterior, Posterior] | None = None
         if original is not None:
             with constants(), exact_algebra():
-                self._posteriors = original, corrected_posterior(original, correction.change, correction.modes)
+                specification = self.chance_constraint._specification
+                self._posteriors = original, corrected_posterior(original, specification, correction)
 
     def _both_posteriors(self) -> tuple[Posterior, Posterior]:
         if self._posteriors is None:

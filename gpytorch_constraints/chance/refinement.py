@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..numerics.sequences import derived_seed
+from ..shapes import AxisShape
 from . import design, search
 from .calibration import Calibration, Dials, final_error
-from .change import Change, ChangedPosterior
+from .change import Change, ChangedPosterior, SmoothPosterior
 from .margins import Margins, separate_margins
 from .modes import ModalPosterior, Modes, find_modes
 from .pool import CLEAN, Pool
@@ -38,14 +39,23 @@ class Correction(NamedTuple):
     resolution: Tensor | None
 
 
-def corrected_posterior(original: Posterior, change: Change, modes: Modes | None) -> Posterior:
+def corrected_posterior(original: Posterior, specification: Specification, correction: Correction) -> Posterior:
+    change, modes = correction[:2]
+    if change.kl_divergence.any():
+        original = _correctable(original, specification)
     return ChangedPosterior(original if modes is None else ModalPosterior(original, modes), change)
+
+
+def _correctable(posterior: Posterior, specification: Specification) -> Posterior:
+    """The part of the posterior that can have the shapes."""
+    has_derivatives = any(isinstance(shape, AxisShape) for shape in specification.shapes)
+    return SmoothPosterior(posterior) if posterior.has_white_noise and has_derivatives else posterior
 
 
 @torch.no_grad()
 def find_correction(posterior: Posterior, specification: Specification, *, shrink: bool) -> tuple[Correction, Tensor]:
     """The correction, and which members it leaves below the level."""
-    requirement = specification.requirement(posterior.layout)
+    posterior, requirement = _correctable(posterior, specification), specification.requirement(posterior.layout)
     rows, batch_shape = design.coarse_rows(requirement), search.batch_shape_of(posterior, requirement)
     if (members := batch_shape.numel()) * len(rows.family) ** 2 > 4 * _MOST_ENTRIES:
         raise ValueError(

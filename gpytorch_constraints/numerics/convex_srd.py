@@ -75,6 +75,8 @@ class _Lines:
         self._g, self._dtype, self._seed = g, dtype, seed
         self._root = root if root.shape[-1] else torch.nn.functional.pad(root, (0, 1))
         shape = broadcast_shape(mean=mean.shape, root_rows=root.shape[:-1])
+        if not shape.numel():
+            raise ValueError(f"mean and root give vectors of shape {tuple(shape)}; expected at least one entry.")
         probe = g(mean.detach().expand(1, *shape).to(dtype, copy=True))
         if isinstance(probe, Tensor) and len(shape) == 1 and probe.ndim == 1 and len(probe) > 1:
             shape = torch.Size([len(probe), *shape])  # the batch is in g's own parameters

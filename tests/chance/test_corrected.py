@@ -25,6 +25,8 @@ from gpytorch_constraints import (
     correct_posterior,
     srd_convex_probability,
 )
+from gpytorch_constraints.chance.functionals import values as values_at
+from gpytorch_constraints.chance.posterior import open_posterior
 
 
 def sine_gp(**values):
@@ -89,6 +91,16 @@ def test_a_slope_on_a_domain_for_other_kinds_of_model(name):
     assert 0.945 <= chance.verify(correct_posterior(MODELS[name](), chance), num_samples=40_000).value <= 0.96
 
 
+@pytest.mark.parametrize("name", ["sgpr", "variational"])
+def test_white_noise_does_not_break_the_slope_of_draws(name):
+    model, x = MODELS[name](), grid(400)
+    corrected = correct_posterior(model, ChanceConstraint([Increasing(), Bounded(-0.5)], (0, 1)))
+    draws = corrected(x).sample(torch.Size([20_000]))
+    assert 0.945 <= ((draws.diff() >= 0).all(-1) & (draws >= -0.5).all(-1)).double().mean() <= 0.96
+    loaded = CorrectedGP.from_state_dict(reloaded(corrected.state_dict()), model)
+    assert_close(moments(loaded, x), moments(corrected, x), atol=1e-12, rtol=0)
+
+
 def test_other_points_follow_by_conditioning_and_the_divergence_is_that_of_the_process():
     model, points, others = sine_gp(kernel=1.5), grid(8), uniform(6) * 2 - 0.5
     corrected = correct_posterior(model, ChanceConstraint(Bounded(upper=0.7), points=points))
@@ -123,6 +135,13 @@ def test_gradients_in_x_match_finite_differences(name):
         return posterior.mean, posterior.variance, posterior.rsample(base_samples=base)
 
     assert torch.autograd.gradcheck(outputs, x, atol=1e-5, fast_mode=True)
+
+
+def test_covariances_of_many_rows_with_few_are_those_of_the_process():
+    corrected, x = correct_posterior(paper_gp(), ChanceConstraint(Bounded(0), points=grid(40))), grid(30)[:, None]
+    with open_posterior(corrected) as posterior:
+        found = posterior.cross_covariance(values_at(x, 1), values_at(x[4:6], 1))
+    assert_close(found, corrected(x).covariance_matrix[:, 4:6], atol=1e-12, rtol=0)
 
 
 def test_the_likelihood_adds_its_noise():

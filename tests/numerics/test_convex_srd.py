@@ -117,3 +117,8 @@ def test_units_dtypes_and_seeds():
 def test_bad_input(g, options, message):
     with pytest.raises(ValueError, match=message):
         srd_convex_probability(g, torch.zeros(2), torch.eye(2), **options)
+
+
+def test_an_empty_batch_is_refused():
+    with pytest.raises(ValueError, match="at least one entry"):
+        srd_convex_probability(lambda xi: xi.norm(dim=-1) - 1, torch.zeros(0, 2), torch.eye(2))
