@@ -5,6 +5,7 @@ With a folder that holds menarche.csv and sp500_calls.csv, it also corrects fits
 
 import argparse
 import csv
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,17 @@ def sigmoid() -> None:
         report("sigmoid, increasing, Matern 5/2", correct, model, chance, x, torch.sigmoid(10 * x - 5))
 
 
+def rough() -> None:
+    """The derivative that the shape limits is nowhere smooth, so the search runs until its rows give out."""
+    x = torch.rand(40)
+    for name, nu, shape, truth in (
+        ("sigmoid, increasing, Matern 3/2", 1.5, Increasing(), torch.sigmoid(10 * x - 5)),
+        ("parabola, convex, Matern 5/2", 2.5, Convex(), (x - 0.4).square()),
+    ):
+        model = GP(x, truth + 0.03 * torch.randn(40), functools.partial(gpytorch.kernels.MaternKernel, nu))
+        report(name, correct_posterior, fitted(model), ChanceConstraint(shape, (0, 1)), x, truth)
+
+
 def real_data(folder: Path) -> None:
     kernels = gpytorch.kernels
     for name, file, columns, kernel, shapes in (
@@ -86,11 +98,14 @@ def real_data(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?")
-    folder = parser.parse_args().folder
+    parser.add_argument("--rough", action="store_true", help="add kernels that are barely smooth enough")
+    arguments = parser.parse_args()
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
     print(f"{'':<53}{'level':>6}{'seconds':>9}{'draws':>9}{'KL':>11}{'RMSE':>9}")
     paper_example()
     sigmoid()
-    if folder is not None:
-        real_data(folder)
+    if arguments.folder is not None:
+        real_data(arguments.folder)
+    if arguments.rough:
+        rough()

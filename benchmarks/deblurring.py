@@ -21,7 +21,7 @@ def timed(name: str) -> Iterator[None]:
     print(f"{name:<44}{time.perf_counter() - start:6.1f} s   peak so far {gigabytes:.1f} GB", flush=True)
 
 
-def main(size: int) -> None:
+def main(size: int, on_domain: bool) -> None:
     side = torch.linspace(0, 1, size)
     pixels, along_side = torch.cartesian_prod(side, side), torch.softmax(-((side[:, None] - side) ** 2) / 0.0032, -1)
     spot, ring = ((pixels - centre).norm(dim=-1) for centre in (0.25, 0.62))
@@ -31,8 +31,9 @@ def main(size: int) -> None:
     model = LinearInverseGP(pixels, blur, blur @ truth + 0.02 * torch.randn_like(truth), likelihood)
     model.covar_module.base_kernel.lengthscale, model.covar_module.outputscale = 0.1, 0.04
 
-    with timed("correct_posterior, on every pixel"):
-        corrected = correct_posterior(model, ChanceConstraint(Bounded(lower=0), points=pixels))
+    place = {"domain": [[0, 0], [1, 1]]} if on_domain else {"points": pixels}
+    with timed(f"correct_posterior, on {'the square' if on_domain else 'every pixel'}"):
+        corrected = correct_posterior(model, ChanceConstraint(Bounded(lower=0), **place))
     with timed("mean and variance of every pixel"):
         posterior = corrected(pixels)
     with timed("10,000 joint draws"):
@@ -47,6 +48,8 @@ def main(size: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=64, help="pixels along each side")
+    parser.add_argument("--domain", action="store_true", help="constrain the space between the pixels too")
+    arguments = parser.parse_args()
     torch.set_default_dtype(torch.float64)
     torch.manual_seed(0)
-    main(parser.parse_args().size)
+    main(arguments.size, arguments.domain)

@@ -183,7 +183,7 @@ class _Refinement:
         level, joint, pool = self._specification.level, self._specification.joint, calibration.pool
         changed = self._changed()
         current, seed = pool.unflattened(calibration.current), derived_seed(self._specification.seed, 10, number)
-        times = 1 + len(rows.family) // 1024 * (posterior.num_inputs == 1)
+        times = 2 if posterior.num_inputs == 1 and len(rows.family) > 640 else 1  # fresh rows must outnumber them
         self._fresh = fresh = design.fine_rows(requirement, posterior.anchors, rows, current.margins, seed, times)
         candidates = requirement.functionals(fresh, self._steps, linear=False)
         margins = separate_margins(changed, candidates, *requirement.limits(fresh, pool.batch_shape, linear=False))
