@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, MultitaskGaussianLikelihood
@@ -16,7 +17,7 @@ from .chance.corrected import CorrectedGP
 from .errors import needs_extra
 from .evaluation import outcome_units, outputs_in_batch
 from .inputs import as_points, as_tensor
-from .numerics.normal import DeferredCovariance, ExactMultitaskNormal, ExactNormal
+from .numerics.normal import DeferredCovariance, ExactMultitaskNormal, ExactNormal, with_unit_variances
 
 with needs_extra("botorch"):
     from botorch.acquisition.analytic import PosteriorStandardDeviation, UpperConfidenceBound
@@ -106,6 +107,8 @@ class ConstrainedModel(Model):
             "A constrained model has no fantasies, since each would need its shapes imposed afresh. Use an acquisition "
             "function that does not look ahead, such as qLogNoisyExpectedImprovement, with X_pending."
         )
+
+    condition_on_observations = fantasize
 
 
 class TruncatedPosterior(Posterior):
@@ -238,9 +241,8 @@ class GaussianPosterior(GPyTorchPosterior):
         normal = self.distribution
         if not isinstance(normal.lazy_covariance_matrix, DeferredCovariance):
             return super().rsample_from_base_samples(sample_shape, base_samples)
-        variance = normal.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).detach().double()
-        sd = variance.maximum(1e-6 * variance.amax(-1, keepdim=True)).clamp_min(1e-300).sqrt().unsqueeze(-1)
-        root = sd * psd_safe_cholesky(normal.covariance_matrix / sd / sd.mT, jitter=1e-12, max_tries=11)
+        sd, scaled = with_unit_variances(normal.covariance_matrix)
+        root = sd * psd_safe_cholesky(scaled, jitter=1e-12, max_tries=11)
         normals = base_samples.reshape(*sample_shape, *normal.loc.shape)
         values = normal.loc + torch.einsum("...ij,...j->...i", root.to(normal.loc), normals)
         return values.reshape(self._extended_shape(sample_shape))
@@ -269,9 +271,11 @@ def _gaussian(normal: MultivariateNormal, outputs: list[int], noise: Tensor | No
 def _noise_covariance(model: BasisGP | CorrectedGP, noise: Any, X: Tensor, outputs: list[int]) -> Tensor | None:
     """`... x q x outputs x outputs`, in the user's units."""
     shape = (*torch.broadcast_shapes(X.shape[:-2], model.batch_shape), X.shape[-2], len(outputs))
-    if isinstance(noise, bool):
+    if isinstance(noise, bool | np.bool_):
         return _learnt_noise(model, X)[..., outputs, :][..., outputs].expand(*shape, -1) if noise else None
     variances = as_tensor(noise, "observation_noise")
+    if len(outputs) == 1 and variances.shape == X.shape[-2:-1]:
+        variances = variances.unsqueeze(-1)
     if (variances < 0).any():
         raise ValueError(f"observation_noise has a variance of {float(variances.min()):g}; expected at least 0.")
     try:

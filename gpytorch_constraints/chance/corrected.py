@@ -61,7 +61,8 @@ class CorrectedGP(DerivedGP):
         self._posteriors: tuple[Posterior, Posterior] | None = None
         if original is not None:
             with constants(), exact_algebra():
-                self._posteriors = original, corrected_posterior(original, correction.change, correction.modes)
+                specification = self.chance_constraint._specification
+                self._posteriors = original, corrected_posterior(original, specification, correction)
 
     def _both_posteriors(self) -> tuple[Posterior, Posterior]:
         if self._posteriors is None:
@@ -133,6 +134,11 @@ class CorrectedGP(DerivedGP):
                 parameters, and it is left untouched.
             shape_constraints: The shapes again, if any has a function as a limit. Predictions do not need them.
         """
+        if not isinstance(state_dict, Mapping):
+            raise ValueError(
+                f"state_dict is a {type(state_dict).__name__}; expected what CorrectedGP.state_dict() gave, followed "
+                "by the model. For a file, pass torch.load(path, weights_only=True)."
+            )
         if missing := [name for name in (*_ENTRIES, "chance_constraint.specification") if name not in state_dict]:
             raise ValueError(f"This state_dict has no {missing[0]!r}; expected one from CorrectedGP.state_dict().")
         saving.check_version(state_dict["format_version"])

@@ -5,30 +5,65 @@ they turn to random iterative methods, and they round variances up to a fixed fl
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator import LinearOperator
-from linear_operator.operators import DenseLinearOperator, RootLinearOperator
+from linear_operator.operators import DenseLinearOperator, DiagLinearOperator, RootLinearOperator
+from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..evaluation import exact_algebra
-from .lanczos import lanczos_basis, root_in_basis
+from .columns import on_columns
+from .pivoting import pivoted_basis
+
+_CLEARANCE = 10  # a pivot nearer to the rounding than this would put white noise into the draws
 
 
 def exact_root(covariance: Tensor) -> Tensor:
-    """A differentiable root of a float64 covariance that adds nothing, and leaves out only rounding."""
-    variance = covariance.diagonal(dim1=-2, dim2=-1)
+    """A differentiable root of a float64 covariance that adds nothing, and leaves out only rounding.
+
+    A member that has a Cholesky factor gets that, whatever the others in its batch are.
+    """
     with torch.no_grad():
         factor, failed = torch.linalg.cholesky_ex(covariance)
     if not failed.any():
         return torch.linalg.cholesky(covariance) if covariance.requires_grad else factor
-    # Equal variances keep the rounding of large rows from drowning small ones.
-    sd = variance.detach().maximum(1e-6 * variance.detach().amax(-1, keepdim=True)).clamp_min(1e-300).sqrt()[..., None]
-    scaled = covariance / sd / sd.mT
-    return sd * root_in_basis(scaled, lanczos_basis(scaled, 1e-12))
+    if failed.all():
+        return _singular_root(covariance)
+    root, is_singular = torch.zeros_like(factor), failed > 0
+    root[~is_singular] = torch.linalg.cholesky(covariance[~is_singular])
+    narrow = _singular_root(covariance[is_singular])
+    root[is_singular] = torch.nn.functional.pad(narrow, (0, root.shape[-1] - narrow.shape[-1]))
+    return root
+
+
+def with_unit_variances(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    """`... x q x 1` scales, and the covariance in them, where the rounding of large rows cannot drown small ones."""
+    variance = covariance.detach().diagonal(dim1=-2, dim2=-1).double()
+    sd = variance.maximum(1e-6 * variance.amax(-1, keepdim=True)).clamp_min(1e-300).sqrt().unsqueeze(-1)
+    return sd, (covariance / sd).div_(sd.mT)
+
+
+def _singular_root(covariance: Tensor) -> Tensor:
+    """Cholesky with pivoting, up to the column at which the variance that is left may be rounding."""
+    sd, scaled = with_unit_variances(covariance)
+    with torch.no_grad():
+        basis = pivoted_basis(scaled, 1e-12)
+        root = scaled @ basis
+        # No variance can be overspent, so by how much one is shows the rounding.
+        least, most = (scaled.diagonal(dim1=-2, dim2=-1).unsqueeze(-1) - root.square().cumsum(-1)).aminmax(dim=-2)
+        is_kept = torch.nn.functional.pad(most > -_CLEARANCE * least, (1, -1), value=True).cummin(-1).values
+        width = int(is_kept.sum(-1).max())
+        basis, root = ((part * is_kept.unsqueeze(-2))[..., :width] for part in (basis, root))
+    if scaled.requires_grad:  # zero, with the derivative of the factor for these pivots
+        change = (scaled - scaled.detach()) @ basis
+        inner = basis.mT @ change
+        root = root + change - root @ (inner.triu() + inner.triu(1)) / 2
+    return sd * root
 
 
 class _Source:
@@ -51,6 +86,9 @@ class _Source:
     def root(self) -> Tensor:
         with torch.set_grad_enabled(self._records):
             return exact_root(self.matrix).to(self._dtype)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return _Source, (functools.partial(torch.as_tensor, self.matrix), self._dtype)
 
 
 def _delegated(name: str) -> Callable[..., Any]:
@@ -77,6 +115,20 @@ class DeferredCovariance(LinearOperator):
 
     def _transpose_nonbatch(self) -> LinearOperator:
         return self
+
+    def __add__(self, other: Any) -> LinearOperator:
+        """Noise is added in float64 too."""
+        if not isinstance(other, DiagLinearOperator):
+            return super().__add__(other)
+        noise = other.diagonal(dim1=-2, dim2=-1)
+        variance = self._variance + noise
+
+        def total() -> Tensor:
+            matrix = self._source.matrix.expand(*variance.shape, -1).clone()
+            matrix.diagonal(dim1=-2, dim2=-1).add_(noise)
+            return matrix
+
+        return self.of(variance, total)
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         """The root is square, as callers that bring their own normal draws expect."""
@@ -107,21 +159,44 @@ class DeferredCovariance(LinearOperator):
     _bilinear_derivative = _delegated("_bilinear_derivative")
 
 
-class _Exact:
+class _LogDensity(torch.autograd.Function):
+    """`... x 1 x m` centred log densities of `m` columns. Autograd's own backward pass costs five times as much."""
+
+    @staticmethod
+    def forward(ctx: Any, covariance: Tensor, columns: Tensor) -> Tensor:
+        factor = psd_safe_cholesky(covariance)
+        ctx.save_for_backward(covariance, columns, factor)
+        squares = torch.linalg.solve_triangular(factor, columns, upper=False).square().sum(-2, keepdim=True)
+        scale = (math.sqrt(2 * math.pi) * factor.diagonal(dim1=-2, dim2=-1)).log().sum(-1)
+        return -squares / 2 - scale[..., None, None]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
+        covariance, columns, factor = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            factor = psd_safe_cholesky(covariance)
+        solved = torch.cholesky_solve(columns, factor)
+        weighted, by_covariance = solved * upstream, None
+        if ctx.needs_input_grad[0]:
+            total = upstream.sum(-1, keepdim=True)
+            by_covariance = (weighted / 2 @ solved.mT).addcmul_(torch.cholesky_inverse(factor), total, value=-0.5)
+        return by_covariance, -weighted
+
+
+class ExactNormal(MultivariateNormal):
+    @property
+    def variance(self) -> Tensor:
+        return self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.loc.shape)
+
     def log_prob(self, value: Tensor) -> Tensor:
+        covariance = self.lazy_covariance_matrix
         with exact_algebra():
-            return super().log_prob(value)  # type: ignore[misc]
+            if not isinstance(covariance, DeferredCovariance):
+                return super().log_prob(value)
+            matrix, residual = covariance._source.matrix, (value.double() - self.loc).unsqueeze(-1)
+            density = on_columns(functools.partial(_LogDensity.apply, matrix), residual, matrix.shape[:-2])
+        return density[..., 0, 0].to(self.loc.dtype)
 
 
-class ExactNormal(_Exact, MultivariateNormal):
-    @property
-    def variance(self) -> Tensor:
-        return self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.mean.shape)
-
-
-class ExactMultitaskNormal(_Exact, MultitaskMultivariateNormal):
-    @property
-    def variance(self) -> Tensor:
-        variance = self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.loc.shape)
-        points, tasks = self.event_shape
-        return variance.unflatten(-1, (points, tasks)) if self._interleaved else variance.unflatten(-1, (tasks, -1)).mT
+class ExactMultitaskNormal(MultitaskMultivariateNormal, ExactNormal):
+    """Its `variance` and `log_prob` rearrange those of `ExactNormal`."""
