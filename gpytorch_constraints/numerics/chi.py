@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_MOST_TERMS = 24
+_MOST_TERMS = 64
 
 
 class ChiTail:
@@ -23,8 +23,9 @@ class ChiTail:
         if self._coefficients is None:
             return torch.special.gammaincc(self.half_dof, s)
         s = s.clamp_max(700)  # beyond, the exponential is subnormal, and slow
-        total, root = self._coefficients[0], s.sqrt()
+        total = self._coefficients[0].expand_as(s).clone()
         for coefficient in self._coefficients[1:]:
-            total = torch.addcmul(coefficient, total, s)
-        even = s.neg().exp_().mul_(total)
-        return even.lerp_(torch.addcmul(root.erfc(), even, root), self._odd)
+            torch.addcmul(coefficient, total, s, out=total)
+        root = s.sqrt()
+        even = s.neg_().exp_().mul_(total)
+        return even.lerp_(torch.erfc(root, out=total).addcmul_(even, root), self._odd)

@@ -2,8 +2,7 @@
 
 Write the vector as `mean + r * root @ v`, with `v` uniform on the sphere and `r` chi-distributed. Each limit is a wall
 `a'(r v) <= margin`. Along one ray the walls leave an interval of `r`, whose mass is known in closed form, so only `v`
-is sampled. With `t = a'v / margin`, a ray meets the wall at `r = 1 / t`: it leaves there if the mean is inside that
-wall, and enters there if the mean is outside.
+is sampled.
 """
 
 import math
@@ -14,18 +13,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ..inputs import as_integer, as_tensor, broadcast_shape, check_ordered, common_dtype
-from .chi import ChiTail
-from .sequences import normal_directions
+from .rays import FIRST_COUNT, sweep
 
 # A wall this many standard deviations away is crossed with probability 4e-11.
 NEGLIGIBLE_DISTANCE = 6.5
 # A mean this near to a wall takes its gradient from both sides, this far away; both in standard deviations.
 GRAZING_DISTANCE, GRAZING_SHIFT = 1e-3, 0.08
 
-FIRST_COUNT = 2048
 MAX_COUNT = 2**18
 _ERROR_BLOCKS = 16
-_CPU_ENTRIES, _GPU_ENTRIES = 2**18, 2**25  # per temporary: small enough for a core's cache, or large enough for a GPU
 
 
 class Estimate(NamedTuple):
@@ -157,50 +153,30 @@ def _integrate(
     live = (normals.abs().amax(-2) > 0).to(normals)
     counts = torch.as_tensor(FIRST_COUNT if count is None else count, device=margin.device).expand(members).clone()
     by_scaled = torch.zeros_like(scaled) if wants_gradient else None
-    mass = margin.new_zeros(members, 0)
-    # In stages, so that members that have had their directions cost nothing more.
-    while len(running := (counts > (done := mass.shape[-1])).nonzero().squeeze(-1)):
-        lines, own = range(done, int(counts[running].min())), slice(None) if len(running) == members else running
-        found, gradient = _sweep(scaled[own], inverse_margin[own], live[own], lines, seed, wants_gradient)
-        mass = torch.nn.functional.pad(mass, (0, len(lines)))
-        mass[own, done:] = found
-        if by_scaled is not None:
-            by_scaled[own] += gradient
-        if count is None and lines.stop < MAX_COUNT:
-            counts[own] *= 1 + is_imprecise(mass[own])
+    total, outside = margin.new_zeros(members), (inverse_margin < 0).any(-1)
+    # Only a mean outside the limits has walls to enter by, which double the work. So those members go apart.
+    for running in outside.argsort(stable=True).split([members - (apart := int(outside.sum())), apart]):
+        mass = margin.new_zeros(len(running), 0)
+        # In stages, so that members that have had their directions cost nothing more.
+        while len(running):
+            lines = range(mass.shape[-1], int(counts[running].min()))
+            found, gradient = sweep(
+                scaled[running], inverse_margin[running], live[running], lines, seed, wants_gradient
+            )
+            mass = torch.cat([mass, found], -1) if lines.start else found
+            total[running] = mass.sum(-1)
+            if by_scaled is not None:
+                by_scaled.index_add_(0, running, gradient)
+            if count is None and lines.stop < MAX_COUNT:
+                counts[running] *= 1 + is_imprecise(mass)
+            unfinished = (counts[running] > lines.stop).nonzero().squeeze(-1)
+            running, mass = running[unfinished], mass[unfinished]
 
-    value = mass.sum(-1) / counts * possible
+    value = total / counts * possible
     if by_scaled is None:
         return value, counts, ()
     by_normals = by_scaled * (inverse_margin / (2 * counts.unsqueeze(-1))).unsqueeze(-1)
     return value, counts, (by_normals, -(by_normals * scaled).sum(-1))
-
-
-def _sweep(
-    scaled: Tensor, inverse_margin: Tensor, live: Tensor, lines: range, seed: int, wants_gradient: bool
-) -> tuple[Tensor, Tensor]:
-    """Each member's mass on these lines, and if wanted the gradient of twice its total in the scaled normals."""
-    members, _, rank = scaled.shape
-    tail = ChiTail(live.sum(-1).clamp_min(1).view(-1, 1, 1) / 2)
-    exits, entries = _Walls(scaled, inverse_margin > 0), _Walls(scaled, inverse_margin < 0)
-    entries_at_once = _CPU_ENTRIES // 2 if scaled.is_cpu else _GPU_ENTRIES
-    chunk = 2 ** max(5, (entries_at_once // (members * rank)).bit_length())
-    pieces, done, gradient = [], lines.start, scaled.new_zeros(scaled.shape if wants_gradient else 0)
-    while done < lines.stop:
-        offset = done % FIRST_COUNT
-        size = min(chunk, lines.stop - done, FIRST_COUNT - offset)
-        directions = normal_directions(FIRST_COUNT, rank, seed, done - offset, scaled.device)[offset : offset + size]
-        half_square_length = (live @ directions.square().T).unsqueeze(1) / 2
-        leaving = exits.cross(directions, half_square_length, tail, first=True)
-        entering = entries.cross(directions, half_square_length, tail, first=False)
-        mass = (entering.mass_beyond - leaving.mass_beyond).expand(members, 2, size)
-        counted = mass > 0
-        pieces.append((mass * counted).mean(1))
-        if wants_gradient:
-            leaving.add_gradient(gradient, -1.0 * counted, directions)
-            entering.add_gradient(gradient, counted, directions)
-        done += size
-    return torch.cat(pieces, -1), gradient
 
 
 def is_imprecise(mass: Tensor) -> Tensor:
@@ -208,64 +184,3 @@ def is_imprecise(mass: Tensor) -> Tensor:
     spread, value = torch.std_mean(mass.view(len(mass), _ERROR_BLOCKS, -1).mean(-1), -1)
     allowed = torch.where(value < 0.88, 1.4e-3, (0.05 * (1 - value)).clamp(2e-5, 7e-4))
     return spread > allowed * math.sqrt(_ERROR_BLOCKS)
-
-
-class _Crossing(NamedTuple):
-    """Where the rays cross the walls that decide them. Tensors are `members x 2 x lines`: forward, then backward."""
-
-    mass_beyond: Tensor
-    wall: Tensor | None = None
-    geometry: tuple[Tensor, ...] = ()
-
-    def add_gradient(self, total: Tensor, weight: Tensor, directions: Tensor) -> None:
-        """Add the derivative of `(weight * mass_beyond).sum()` in the scaled normals to `total`."""
-        if self.wall is not None:
-            t, s, half_dof, hit = self.geometry
-            # With s = r^2 / 2 and a = dof / 2:  d mass / d t = 2 s^a exp(-s) / (Gamma(a) t).
-            exponent = (half_dof * s.log() - s - half_dof.lgamma()).clamp_min(-600)  # subnormal results are slow
-            rate = torch.where(hit, 2 * exponent.exp() / t, 0.0) * weight
-            terms = rate.unsqueeze(-1) * directions
-            total.view(-1, total.shape[-1]).index_add_(0, self.wall.view(-1), terms.view(-1, terms.shape[-1]))
-
-
-class _Walls:
-    """Each member's chosen walls, packed to the front. A member with fewer repeats its first."""
-
-    def __init__(self, scaled: Tensor, chosen: Tensor) -> None:
-        members, rows, rank = scaled.shape
-        number = chosen.sum(-1, keepdim=True)
-        self.width = int(number.max())
-        self.present = (number > 0).unsqueeze(-1)
-        if self.width:
-            order = chosen.argsort(dim=-1, descending=True, stable=True)[:, : self.width]
-            order = torch.where(chosen.gather(-1, order), order, order[:, :1])
-            self.index = order + rows * torch.arange(members, device=order.device).unsqueeze(-1)
-            self.scaled = scaled.reshape(-1, rank)
-            self.single = self.scaled[self.index].float().mT.contiguous().squeeze(0)
-
-    def cross(self, directions: Tensor, half_square_length: Tensor, tail: ChiTail, *, first: bool) -> _Crossing:
-        """The first wall on each ray (where it leaves), or the last (where it has entered them all)."""
-        without_walls = 0.0 if first else 1.0
-        if not self.width:
-            return _Crossing(tail.half_dof.new_full((1, 1, 1), without_walls))
-        extremes = self._extremes(directions.float())
-        wall = self.index.gather(-1, (extremes if first else extremes.flip(1)).flatten(1)).view_as(extremes)
-        t = (self.scaled.index_select(0, wall.view(-1)).view(*wall.shape, -1) * directions).sum(-1)
-        hit = torch.stack([t[:, 0] > 0, t[:, 1] < 0], 1) & self.present
-        s = (half_square_length / t.square()).clamp(1e-300, 1e6)
-        mass = torch.where(self.present, tail(s) * hit, without_walls)
-        return _Crossing(mass, wall, (t, s, tail.half_dof, hit))
-
-    def _extremes(self, directions: Tensor) -> Tensor:
-        """The walls with the largest and the smallest `t` on each line. Single precision is enough to find them."""
-        on_cpu = directions.device.type == "cpu"
-        entries = _CPU_ENTRIES if on_cpu else _GPU_ENTRIES
-        found = []
-        for part in directions.split(max(32, entries // self.index.numel())):
-            t = (part @ self.single).view(-1, len(part), self.width)
-            if on_cpu:  # NumPy's search is vectorised, and several times faster
-                pair = [torch.from_numpy(t.numpy().argmax(-1)), torch.from_numpy(t.numpy().argmin(-1))]
-            else:
-                pair = [t.argmax(-1), t.argmin(-1)]
-            found.append(torch.stack(pair, 1))
-        return torch.cat(found, -1)
