@@ -21,7 +21,7 @@ from .posterior import open_posterior
 from .shortfall import score
 from .specification import Specification
 from .tracker import Tracker
-from .verification import Verification, verify
+from .verification import Verification, verify_afresh
 
 # A lengthscale near zero looks like a rough kernel, which is the fault of the run and not of the model.
 _DEAD_ENDS = (*BREAKDOWNS, InfeasibleConstraintError)
@@ -170,8 +170,7 @@ class ConstrainedFit:
     def _verify(self, x: Tensor, attempt: int) -> Verification:
         specification, seed = self._specification, derived_seed(self._specification.seed, 8, attempt)
         with self._objective.settled_at(x), open_posterior(self._objective.model) as posterior:
-            plan = Tracker(specification, search.TRAINING).replan(posterior, seed)
-            return verify(posterior, plan, joint=specification.joint, num_samples=self._num_samples, seed=seed)
+            return verify_afresh(posterior, specification, self._num_samples, seed)
 
     def _score(self, probability: float) -> float:
         return float(score(torch.tensor(probability, dtype=torch.float64, device="cpu"), self._specification.level))

@@ -198,8 +198,7 @@ class ChanceConstraint(nn.Module):
         num_samples = as_integer(num_samples, "num_samples", 1)
         seed = self.seed if seed is None else as_integer(seed, "seed")
         with open_posterior(model) as posterior:
-            plan = Tracker(self._specification, search.TRAINING).replan(posterior, derived_seed(seed, 6))
-            return verification.verify(posterior, plan, joint=self.joint, num_samples=num_samples, seed=seed)
+            return verification.verify_afresh(posterior, self._specification, num_samples, seed)
 
     def extra_repr(self) -> str:
         return f"{list(self.shape_constraints)}, level={self.level}, joint={self.joint}"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..numerics.chunks import entries_at_once
 from .functionals import Functionals
 from .posterior import Posterior
 
@@ -80,7 +81,7 @@ def joint_margins(posterior: Posterior, rows: Functionals, lower: Tensor, upper:
 
 def separate_margins(posterior: Posterior, rows: Functionals, lower: Tensor, upper: Tensor) -> Margins:
     """The rows' margins alone, at a cost linear in their number."""
-    size = max(32, 256 // math.isqrt(lower.shape[:-1].numel()))
+    size = max(16, math.isqrt(entries_at_once(lower) // (4 * lower.shape[:-1].numel())))
     parts = [
         joint_margins(posterior, rows[index], lower[..., index], upper[..., index])[0]
         for index in torch.arange(len(rows), device=lower.device).split(size)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..inputs import broadcast_shape
 from ..numerics.sequences import derived_seed
+from ..numerics.walls import as_draws, as_walls, guarding_limits, largest_excess, wanted_excesses
 from . import design
 from .functionals import Functionals
 from .margins import Margins, joint_margins, separate_margins
@@ -18,6 +19,8 @@ from .smoothness import choose_steps
 _REACH = 3.0  # rows this many standard deviations safer than the riskiest one add nothing measurable
 _MOST_CANDIDATES = 8192
 _ENTRIES = 2**20
+_CERTAIN = 4.0  # standard deviations; beyond them a miss is too rare to count
+_NOISE_DRAWS = 256
 
 
 class Effort(NamedTuple):
@@ -25,6 +28,7 @@ class Effort(NamedTuple):
     rounds: int
     draws: int
     missed_share: float  # of the draws that break the shape
+    missed_probability: float = 0.0  # the exponent may account for this much, also where it is a larger share
 
 
 class Known(NamedTuple):
@@ -37,7 +41,7 @@ class Known(NamedTuple):
 
 SCOUTING = Effort(added_rows=64, rounds=2, draws=1024, missed_share=0.1)
 TRAINING = Effort(added_rows=256, rounds=4, draws=4096, missed_share=0.03)
-REPORTING = Effort(added_rows=1024, rounds=10, draws=8192, missed_share=0.01)
+REPORTING = Effort(added_rows=1024, rounds=10, draws=8192, missed_share=0.01, missed_probability=1e-3)
 
 
 @torch.no_grad()
@@ -135,9 +139,10 @@ class _Walls(NamedTuple):
         return (1 - self.normals.square().sum(-1) - 2 * self.rounding).clamp_min(0)
 
     def scaled(self, noise_variance: Tensor | float) -> Tensor:
-        """The normals as float32 columns that give unit variance together with the noise."""
+        """The normals that give unit variance together with the noise."""
         length = self.normals.square().sum(-1).clamp_min(1e-30)
-        return (self.normals * ((1 - noise_variance) / length).sqrt().unsqueeze(-1)).float().mT
+        normals = self.normals * ((1 - noise_variance) / length).sqrt().unsqueeze(-1)
+        return normals.reshape(-1, *normals.shape[-2:])
 
 
 def _missed(snapshot: Snapshot, basis: Tensor, candidates: _Walls, effort: Effort, seed: int) -> tuple[Tensor, Tensor]:
@@ -151,30 +156,39 @@ def _missed(snapshot: Snapshot, basis: Tensor, candidates: _Walls, effort: Effor
     riskiest = distance < distance.amin(-1, keepdim=True).clamp_min(2) + 1.5
     noise_variance = (candidates.unexplained() - (own.unexplained() * riskiest).amax(-1, keepdim=True)).clamp_min(0)
 
-    generator = torch.Generator().manual_seed(seed)
-    size = min(1024, max(64, 2 ** (_ENTRIES // candidates.distance.numel()).bit_length()))
+    generator = torch.Generator(basis.device).manual_seed(seed)
     draws, noise = (
-        torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(basis.device)
-        for shape in ((effort.draws, basis.shape[-1]), (size, noise_variance.shape[-1]))
+        torch.randn(shape, generator=generator, dtype=torch.float32, device=basis.device)
+        for shape in ((effort.draws, basis.shape[-1]), (noise_variance.shape[-1], _NOISE_DRAWS))
     )
-    normals, offset = own.scaled(0.0), -distance.unsqueeze(-2).float()
-    seen = torch.cat([(part @ normals).add_(offset).amax(-1) for part in draws.split(size)], -1)
-    normals = candidates.scaled(noise_variance)
-    offset = noise * noise_variance.sqrt().unsqueeze(-2).float() - candidates.distance.unsqueeze(-2).float()
-    found = [(part @ normals).add_(offset).max(-1) for part in draws.split(size)]
-    unseen, wall = (torch.cat(part, -1) for part in zip(*found, strict=True))
-
+    guards, normals, draws = own.scaled(0.0), candidates.scaled(noise_variance), as_draws(draws)
+    seen = largest_excess(as_walls(guards, distance.reshape(len(guards), -1)), draws)
     # Move the limits until a tenth of the draws fail and a tenth pass, so that any probability gives enough of both.
-    ordered = seen.sort(-1).values
-    shift = ordered[..., -effort.draws // 10].clamp_max(0) + ordered[..., effort.draws // 10].clamp_min(0)
-    passes = seen <= shift.unsqueeze(-1)
-    missed = passes & (unseen > shift.unsqueeze(-1))
-    share = passes.double().mean(-1).clamp(0.05, 0.95)
-    excess = (share - missed.double().mean(-1)).clamp_min(1 / effort.draws).log() / share.log() - 1
-    # Peaks narrow as they rise, so the share that falls between points grows with the squared distance.
-    nearest = snapshot.margins.distance.amin(-1).clamp(1, 6)
-    excess = excess.clamp_min(0) * (nearest / (nearest + shift.clamp_max(0)).clamp_min(1)).square().clamp_max(2)
+    high, low = (seen.topk(effort.draws // 10, largest=side, sorted=False).values for side in (True, False))
+    shift = high.amin(-1, keepdim=True).clamp_max(0) + low.amax(-1, keepdim=True).clamp_min(0)
     matters = (shift < 1) & (shift > -1.75)  # otherwise the probability is 0 or 1 on any points
-    excess = excess * matters
-    unsettled = (excess > effort.missed_share).unsqueeze(-1)
-    return 1 + excess, wall[missed & unsettled].bincount(minlength=noise.shape[-1])
+    passes, limit = seen <= shift, candidates.distance.reshape(len(guards), -1) + shift
+    # Only a draw that comes near one of the known walls can break a candidate like it.
+    is_near = largest_excess(as_walls(guards, guarding_limits(guards, normals, limit, _CERTAIN)), draws) > 0
+    noise_sd = noise_variance.sqrt().float().reshape(len(guards), -1, 1)
+    catches = _catches(as_walls(normals, limit), draws, passes & is_near & matters, noise_sd, noise)
+
+    share, shift = passes.double().mean(-1).clamp(0.05, 0.95), shift.squeeze(-1)
+    excess = (share - catches.sum(-1) / effort.draws).clamp_min(1 / effort.draws).log() / share.log() - 1
+    # Peaks narrow as they rise, so the share that falls between points grows with the squared distance.
+    nearest = snapshot.margins.distance.amin(-1).clamp(1, 6).flatten()
+    excess = excess.clamp_min(0) * (nearest / (nearest + shift.clamp_max(0)).clamp_min(1)).square().clamp_max(2)
+    failing = (seen > 0).double().mean(-1)
+    is_slight = (excess * failing < effort.missed_probability) & (excess < 10 * effort.missed_share)
+    unsettled = (excess > effort.missed_share) & ~is_slight
+    return 1 + excess.view(distance.shape[:-1]), (catches * unsettled.unsqueeze(-1)).sum(0)
+
+
+def _catches(walls: Tensor, draws: Tensor, wanted: Tensor, noise_sd: Tensor, noise: Tensor) -> Tensor:
+    """`members x walls`: how many of the wanted draws break each wall, and none by more."""
+    catches = walls.new_zeros(walls.shape[:2], dtype=torch.float64)
+    for members, numbers, excess in wanted_excesses(walls, draws, wanted, _NOISE_DRAWS):
+        excess.addcmul_(noise_sd[members], noise[:, : numbers.shape[-1]])
+        member, draw = ((excess.amax(1) > 0) & (numbers >= 0)).nonzero().unbind(-1)
+        catches[members].index_put_((member, excess[member, :, draw].argmax(-1)), catches.new_ones(()), accumulate=True)
+    return catches

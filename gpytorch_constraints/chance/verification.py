@@ -6,21 +6,23 @@ import torch
 from torch import Tensor
 
 from ..numerics.columns import packed, padded_cholesky, submatrix
-from ..numerics.monte_carlo import count_below, count_below_together
-from ..numerics.pivoting import pivoted_root
+from ..numerics.monte_carlo import count_below
+from ..numerics.pivoting import pivoted_root, root_from_entries
 from ..numerics.sequences import derived_seed
 from ..numerics.srd import NEGLIGIBLE_DISTANCE
-from . import design
+from . import design, search
 from .functionals import Functionals
 from .margins import Margins, joint_margins, separate_margins
 from .plan import Plan
 from .posterior import Posterior
 from .requirement import join
+from .specification import Specification
 
 _FEW_ROWS = 128
 _MOST_FRESH_ROWS = 3072
-_MOST_SITES_AT_ONCE = 2048
 _ENTRIES = 2**26
+_LEAST_VARIANCE = 1e-9
+_SLIGHT_ROUNDING = 2.5e-5
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,16 @@ class Verification:
     standard_error: Tensor
     num_points: int
     resolution: Tensor | None
+
+
+def verify_afresh(posterior: Posterior, specification: Specification, num_samples: int, seed: int) -> Verification:
+    """`verify`, with rows that owe nothing to those that were trained on."""
+    requirement, joint = specification.requirement(posterior.layout), specification.joint
+    # Only the search for points needs the root's basis, which a pointwise plan goes without.
+    plan = search.make_plan(
+        posterior, requirement, search.TRAINING, joint=joint and requirement.is_continuous, seed=derived_seed(seed, 6)
+    )
+    return verify(posterior, plan, joint=joint, num_samples=num_samples, seed=seed)
 
 
 @torch.no_grad()
@@ -60,21 +72,22 @@ def verify(posterior: Posterior, plan: Plan, *, joint: bool, num_samples: int, s
         lower, upper = requirement.limits(rows, batch_shape, linear=True)
         margins = separate_margins(posterior, functionals, lower, upper)
 
+    size = len(functionals)
     if not joint:
         worst = margins.log_probability().argmin(-1, keepdim=True)
-        margins = Margins(*(part.gather(-1, worst) for part in margins))
-        correlation = torch.ones_like(margins.sd).unsqueeze(-1)
-    elif len(functionals) > _FEW_ROWS:
-        used = margins.walls(NEGLIGIBLE_DISTANCE, 2 * len(functionals))[0].unique()
-        margins = margins.take(used)
-        correlation = _correlation(posterior, functionals[used], lower[..., used], upper[..., used], margins.sd)
+        margins, size = Margins(*(part.gather(-1, worst) for part in margins)), 1
+    flat = Margins(*(part.reshape(-1, size) for part in margins))
+    if not joint:
+        root = torch.ones_like(flat.sd).unsqueeze(-1)
+    elif requirement.is_continuous:
+        root = _root_from_columns(posterior, functionals, margins)
     else:
-        correlation = joint_margins(posterior, functionals, lower, upper)[1]
-
-    size = correlation.shape[-1]
-    margins, correlation = Margins(*(part.reshape(-1, size) for part in margins)), correlation.reshape(-1, size, size)
-    counter = _count_together if not joint or len(functionals) <= _FEW_ROWS else _count_in_turn
-    count = counter(margins, correlation, num_samples, derived_seed(seed, 3)).view(batch_shape).double()
+        correlation = joint_margins(posterior, functionals, lower, upper)[1].reshape(-1, size, size)
+        if size <= _FEW_ROWS:
+            root = padded_cholesky(correlation, flat.rounding / 16 + 1e-12)[0]
+        else:
+            root = pivoted_root(correlation, _tolerance(flat))[0]
+    count = _count(flat, root, num_samples, derived_seed(seed, 3)).view(batch_shape).double()
     # Half a count keeps the error positive when every draw agrees.
     centre = (count + 0.5) / (num_samples + 1)
     return Verification(
@@ -85,22 +98,37 @@ def verify(posterior: Posterior, plan: Plan, *, joint: bool, num_samples: int, s
     )
 
 
-def _count_together(margins: Margins, correlation: Tensor, num_samples: int, seed: int) -> Tensor:
-    root = padded_cholesky(correlation, margins.rounding / 16 + 1e-12)[0]
-    wall, _ = packed(margins.both_sides < NEGLIGIBLE_DISTANCE)
-    normals, distance = submatrix(torch.cat([-root, root], -2), wall), margins.both_sides.gather(-1, wall)
-    return count_below_together(normals, distance, num_samples, torch.Generator(root.device).manual_seed(seed))
+def _count(margins: Margins, root: Tensor, num_samples: int, seed: int) -> Tensor:
+    size = root.shape[1]
+    wall, present = packed(margins.both_sides < NEGLIGIBLE_DISTANCE)
+    normals = torch.nn.functional.normalize(submatrix(root.float(), wall % size), dim=-1)
+    normals *= torch.where(wall < size, -1, 1).mul_(present).unsqueeze(-1)
+    return count_below(normals, margins.both_sides.gather(-1, wall).where(present, torch.inf), num_samples, seed)
 
 
-def _count_in_turn(margins: Margins, correlation: Tensor, num_samples: int, seed: int) -> Tensor:
-    """With many rows the draws take all the time, and each member's own low rank saves more than a batch would."""
-    counts = []
-    for member, matrix in enumerate(correlation):
-        row, sign, distance = Margins(*(part[member] for part in margins)).walls(NEGLIGIBLE_DISTANCE, 2 * len(matrix))
-        used, position = row.unique(return_inverse=True)
-        root = pivoted_root(matrix[used][:, used], 1e-12)[0][position] * sign.unsqueeze(-1)
-        counts.append(count_below(root, distance, num_samples, torch.Generator(root.device).manual_seed(seed)))
-    return torch.stack(counts)
+def _tolerance(margins: Margins) -> Tensor:
+    """The variance that the root may leave in each row: its rounding, or all of it if the row cannot break."""
+    return (_LEAST_VARIANCE + 4 * margins.rounding.clamp_max(_SLIGHT_ROUNDING)).where(
+        margins.distance < NEGLIGIBLE_DISTANCE, 2.0
+    )
+
+
+def _root_from_columns(posterior: Posterior, rows: Functionals, margins: Margins) -> Tensor:
+    """Thousands of fine points often have a rank of a few dozen, so only the pivots' covariances are computed."""
+    flat = Margins(*(part.reshape(-1, len(rows)) for part in margins))
+    scale = torch.where(flat.rounding < 0.5, 1 / flat.sd, 0.0)
+    variance = 1 - flat.rounding.clamp_max(_SLIGHT_ROUNDING)  # the allowance is white, so it would fill the rank
+
+    def correlations(few: Tensor, many: Tensor) -> Tensor:
+        pivots, parts = rows[few], many.split(max(256, _ENTRIES // 64 // (len(scale) * len(few))))
+        # The few go second, because that side is solved against the data.
+        block = torch.cat([posterior.cross_covariance(rows[part], pivots) for part in parts], -2).mT
+        block = block.expand(*margins.sd.shape[:-1], -1, -1).reshape(-1, len(few), len(many))
+        return torch.where(
+            few[:, None] == many, variance[:, None, many], block * scale[:, few, None] * scale[:, None, many]
+        )
+
+    return root_from_entries(correlations, variance, _tolerance(flat))
 
 
 def _riskiest(margins: Margins, seed: int) -> Tensor:
@@ -114,21 +142,3 @@ def _riskiest(margins: Margins, seed: int) -> Tensor:
         generator = torch.Generator().manual_seed(derived_seed(seed, 4))
         at_risk = at_risk[torch.multinomial(weight, most, generator=generator).to(at_risk.device)]
     return torch.cat([at_risk, worst]).unique()
-
-
-def _correlation(posterior: Posterior, rows: Functionals, lower: Tensor, upper: Tensor, sd: Tensor) -> Tensor:
-    """The correlation matrix, in strips, since a derivative's sites far outnumber its rows."""
-    if rows.sites.shape[-2] <= _MOST_SITES_AT_ONCE:
-        return joint_margins(posterior, rows, lower, upper)[1]
-    correlation = sd.new_empty(*sd.shape, len(rows))
-    everything = torch.arange(len(rows), device=sd.device)
-    for start in range(0, len(rows), 512):
-        own, earlier = slice(start, start + 512), slice(start)
-        part = rows[everything[own]]
-        correlation[..., own, own] = joint_margins(posterior, part, lower[..., own], upper[..., own])[1]
-        if start:
-            # The part goes second, because that side is solved against the data.
-            strip = posterior.cross_covariance(rows[everything[earlier]], part).mT
-            strip = strip / sd[..., own, None] / sd[..., None, earlier]
-            correlation[..., own, earlier], correlation[..., earlier, own] = strip, strip.mT
-    return correlation

@@ -1,54 +1,88 @@
-"""Plain Monte Carlo for a Gaussian vector below limits. It shares no code with the estimate that it checks."""
+"""Plain Monte Carlo for a batch of Gaussian vectors below limits. It shares no code with the SRD that it checks."""
 
 import torch
 from torch import Tensor
 
-_ENTRIES = 2**19
-_SCREEN = 16
-_SHARED_DRAWS = 1024
+from .columns import submatrix
+from .sequences import derived_seed
+from .walls import as_draws, as_walls, guarding_limits, largest_excess, wanted_excesses
+
+_DRAWS_AT_ONCE = 2**14
+_GUARDS, _GUARD_COLUMNS = 64, 16
+_FEW_WALLS = 128
+_COMMON_COLUMNS = 256
 _CERTAIN = 6.0  # standard deviations that a normal exceeds with probability 1e-9
 
 
-def count_below(root: Tensor, limit: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
-    """How many of `num_samples` draws have `root @ w <= limit` in every row. The root's rows have unit length.
+def count_below(root: Tensor, limit: Tensor, num_samples: int, seed: int) -> Tensor:
+    """How many of `num_samples` draws have `root @ w <= limit` in every row, for a `members x rows x k` root.
 
-    The first columns settle most draws, so the later entries of `w` are drawn only where they could change the verdict.
+    The root's rows have unit length, and its first columns matter most. All members see the same draws, and up to
+    256 columns they are the draws that each would see alone.
     """
-    remaining = torch.nn.functional.pad(root.square().flip(-1).cumsum(-1).flip(-1).sqrt(), (0, 1))
-    widths = sorted({int((remaining.amax(0) > sd).sum()) for sd in (0.1, 0.01, 0.0)} - {0})
-    # A few columns fix a few rows exactly, and those alone reject most draws when the probability is small.
-    screen = min(_SCREEN, widths[0])
-    fixed = remaining[:, screen] == 0
-    root = root.float().T.contiguous()
-    size = max(256, _ENTRIES // len(limit)) * (1 if root.device.type == "cpu" else 64)
-    count = limit.new_zeros((), dtype=torch.long)
-
-    def normals(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=root.dtype, device=root.device)
-
-    for done in range(0, num_samples, 64 * size):
-        draws = normals(min(64 * size, num_samples - done), screen)
-        draws = draws[(draws @ root[:screen, fixed] <= limit[fixed]).all(-1)]
-        for width in widths:
-            draws = torch.cat([draws, normals(len(draws), width - draws.shape[1])], -1)
-            doubt = _CERTAIN * remaining[:, width]
-            offset = (doubt - limit).float()
-            excess = torch.cat([torch.addmm(offset, part, root[:width]).amax(-1) for part in draws.split(size)])
-            count += (excess <= 0).sum()
-            draws = draws[(excess > 0) & (excess <= 2 * doubt.max())]
+    sieve = _Sieve(root, limit) if root.shape[1] > _FEW_WALLS else None
+    walls, count = as_walls(root, limit), limit.new_zeros(len(root), dtype=torch.long)
+    for done in range(0, num_samples, _DRAWS_AT_ONCE):
+        generator = torch.Generator(root.device).manual_seed(derived_seed(seed, done))
+        shape = (min(root.shape[-1], _COMMON_COLUMNS), _DRAWS_AT_ONCE)
+        draws = _normals(shape, generator).T[: num_samples - done]
+        if sieve is None:
+            count += (largest_excess(walls, as_draws(_widened(draws, root.shape[-1], generator))) <= 0).sum(-1)
+        else:
+            count += sieve.count(draws, generator)
     return count
 
 
-def count_below_together(root: Tensor, limit: Tensor, num_samples: int, generator: torch.Generator) -> Tensor:
-    """`count_below` for a `members x rows x k` batch of small roots. All members see the same draws."""
-    members, rows, rank = root.shape
-    walls = torch.cat([root, -limit.clamp(-1e30, 1e30).unsqueeze(-1)], -1).float()
-    group = max(1, (_ENTRIES // 4 if root.is_cpu else 256 * _ENTRIES) // (rows * _SHARED_DRAWS))
-    count = limit.new_zeros(members, dtype=torch.long)
-    for done in range(0, num_samples, _SHARED_DRAWS):
-        size = min(_SHARED_DRAWS, num_samples - done)
-        draws = torch.randn(rank + 1, size, generator=generator, dtype=walls.dtype, device=walls.device)
-        draws[-1] = 1
-        excess = [(part.flatten(0, 1) @ draws).view(-1, rows, size).amax(1) for part in walls.split(group)]
-        count += torch.cat(excess).le_(0).sum(-1).long()
-    return count
+class _Sieve:
+    """A few rows settle most draws, and the first columns most of the rest. So few draws meet the whole root."""
+
+    def __init__(self, root: Tensor, limit: Tensor) -> None:
+        rank = root.shape[-1]
+        beyond = torch.nn.functional.pad(root.float().square().flip(-1).cumsum(-1).flip(-1).sqrt(), (0, 1))
+        widths = (beyond.amax((0, 1)) > root.new_tensor([[0.1], [0.01], [0.0]])).sum(-1).clamp_min(1).unique().tolist()
+        doubts = [_CERTAIN * beyond[..., width] for width in widths]
+        self._stages = [
+            (as_walls(root[..., :width], limit - doubt), 2 * doubt.amax(-1, keepdim=True))
+            for width, doubt in zip(widths, doubts, strict=True)
+        ]
+        # The guards are spread over the rows by their risk. The first columns fix a few more rows exactly.
+        width, finite = min(rank, _GUARD_COLUMNS), limit.isfinite()
+        places = torch.arange(_GUARDS, device=root.device) * finite.sum(-1, keepdim=True) // _GUARDS
+        rows = limit.argsort(-1).gather(-1, places)
+        if rank > width:
+            rows = torch.cat([rows, beyond[..., width].where(finite, 2.0).topk(width, largest=False).indices], -1)
+        guards = submatrix(root[..., :width], rows)
+        self._inner = as_walls(guards, guarding_limits(guards, root[..., :width], limit, _CERTAIN))
+        self._outer = as_walls(guards, (limit + _CERTAIN * beyond[..., width]).gather(-1, rows))
+
+    def count(self, draws: Tensor, generator: torch.Generator) -> Tensor:
+        first = as_draws(draws[:, : self._inner.shape[-1] - 1])
+        is_open = largest_excess(self._inner, first) > 0
+        count = (~is_open).sum(-1)
+        is_open &= _excess_where(self._outer, first, is_open) <= 0
+        for walls, doubt in self._stages:
+            needed = is_open.any(0).nonzero().squeeze(-1)
+            if not len(needed):
+                break
+            width = walls.shape[-1] - 1
+            draws, is_open = _widened(draws[needed], width, generator), is_open[:, needed]
+            excess = _excess_where(walls, as_draws(draws[:, :width]), is_open)
+            count += (is_open & (excess <= 0)).sum(-1)
+            is_open &= (excess > 0) & (excess <= doubt)
+        return count
+
+
+def _excess_where(walls: Tensor, draws: Tensor, wanted: Tensor) -> Tensor:
+    largest = walls.new_zeros(len(walls), len(draws) + 1)
+    for members, numbers, excess in wanted_excesses(walls, draws, wanted):
+        largest[members].scatter_(-1, numbers + 1, excess.amax(1))
+    return largest[:, 1:]
+
+
+def _widened(draws: Tensor, width: int, generator: torch.Generator) -> Tensor:
+    missing = width - draws.shape[-1]
+    return torch.cat([draws, _normals((len(draws), missing), generator)], -1) if missing > 0 else draws
+
+
+def _normals(shape: tuple[int, int], generator: torch.Generator) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
