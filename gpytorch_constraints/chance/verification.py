@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..numerics.columns import packed, padded_cholesky, submatrix
+from ..numerics.columns import packed, submatrix
 from ..numerics.monte_carlo import count_below
 from ..numerics.pivoting import pivoted_root, root_from_entries
 from ..numerics.sequences import derived_seed
@@ -18,11 +18,9 @@ from .posterior import Posterior
 from .requirement import join
 from .specification import Specification
 
-_FEW_ROWS = 128
 _MOST_FRESH_ROWS = 3072
 _ENTRIES = 2**26
 _LEAST_VARIANCE = 1e-9
-_SLIGHT_ROUNDING = 2.5e-5
 
 
 @dataclass(frozen=True)
@@ -83,10 +81,8 @@ def verify(posterior: Posterior, plan: Plan, *, joint: bool, num_samples: int, s
         root = _root_from_columns(posterior, functionals, margins)
     else:
         correlation = joint_margins(posterior, functionals, lower, upper)[1].reshape(-1, size, size)
-        if size <= _FEW_ROWS:
-            root = padded_cholesky(correlation, flat.rounding / 16 + 1e-12)[0]
-        else:
-            root = pivoted_root(correlation, _tolerance(flat))[0]
+        correlation.diagonal(dim1=-2, dim2=-1).copy_(_signal(flat))
+        root = pivoted_root(correlation, _tolerance(flat))[0]
     count = _count(flat, root, num_samples, derived_seed(seed, 3)).view(batch_shape).double()
     # Half a count keeps the error positive when every draw agrees.
     centre = (count + 0.5) / (num_samples + 1)
@@ -106,18 +102,21 @@ def _count(margins: Margins, root: Tensor, num_samples: int, seed: int) -> Tenso
     return count_below(normals, margins.both_sides.gather(-1, wall).where(present, torch.inf), num_samples, seed)
 
 
+def _signal(margins: Margins) -> Tensor:
+    """Each row's variance without the allowance for rounding, which would act as white noise on dense points."""
+    return (1 - margins.rounding).where(margins.rounding < 0.5, 1.0)
+
+
 def _tolerance(margins: Margins) -> Tensor:
     """The variance that the root may leave in each row: its rounding, or all of it if the row cannot break."""
-    return (_LEAST_VARIANCE + 4 * margins.rounding.clamp_max(_SLIGHT_ROUNDING)).where(
-        margins.distance < NEGLIGIBLE_DISTANCE, 2.0
-    )
+    return (_LEAST_VARIANCE + margins.rounding.clamp_max(0.01)).where(margins.distance < NEGLIGIBLE_DISTANCE, 2.0)
 
 
 def _root_from_columns(posterior: Posterior, rows: Functionals, margins: Margins) -> Tensor:
     """Thousands of fine points often have a rank of a few dozen, so only the pivots' covariances are computed."""
     flat = Margins(*(part.reshape(-1, len(rows)) for part in margins))
     scale = torch.where(flat.rounding < 0.5, 1 / flat.sd, 0.0)
-    variance = 1 - flat.rounding.clamp_max(_SLIGHT_ROUNDING)  # the allowance is white, so it would fill the rank
+    variance = _signal(flat)
 
     def correlations(few: Tensor, many: Tensor) -> Tensor:
         pivots, parts = rows[few], many.split(max(256, _ENTRIES // 64 // (len(scale) * len(few))))
