@@ -130,7 +130,7 @@ class ChanceConstraint(nn.Module):
         with open_posterior(model) as posterior:
             # Points, basis and directions are kept for a model that has barely moved, which makes the estimate smooth.
             plan = progress.reporting.usable_plan(posterior)
-            if plan is None or plan.drift(snapshot := plan.snapshot(posterior)) > _REUSE_DRIFT:
+            if plan is None or plan.drift(snapshot := plan.snapshot(posterior)).max() > _REUSE_DRIFT:
                 plan, progress.num_directions = progress.reporting.replan(posterior, self.seed, afresh=True), None
                 snapshot = plan.snapshot(posterior)
         if not self.joint:
@@ -144,7 +144,7 @@ class ChanceConstraint(nn.Module):
         Between calls to `step` it is a fixed, smooth function of the model's parameters.
         """
         with open_posterior(model) as posterior:
-            shortfall, _, snapshot = self._progress.training.shortfall(posterior)
+            shortfall, snapshot = self._progress.training.shortfall(posterior)
         self._progress.latest = (id(model), shortfall.detach(), snapshot.detach())
         return self._progress.multiplier_for(shortfall).penalty(shortfall).to(posterior.dtype)
 
@@ -175,7 +175,7 @@ class ChanceConstraint(nn.Module):
 
         progress.steps += 1
         age, seed = progress.steps - progress.planned_at, derived_seed(self.seed, 5, progress.steps)
-        if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and plan.drift(snapshot) > _REPLAN_DRIFT):
+        if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and plan.drift(snapshot).max() > _REPLAN_DRIFT):
             with open_posterior(model) as posterior:
                 progress.training.replan(posterior, seed)
             progress.planned_at = progress.steps

@@ -13,7 +13,7 @@ _FINE_POINTS = 4096
 _MOST_DATA_POINTS = 512
 
 
-def coarse_rows(requirement: Requirement) -> Rows:
+def coarse_rows(requirement: Requirement, thinning: int = 1) -> Rows:
     """The user's points; or an even grid on a line; or corners, faces and interior of a box."""
     if not requirement.is_continuous:
         return requirement.given()
@@ -21,10 +21,10 @@ def coarse_rows(requirement: Requirement) -> Rows:
     for number, family in enumerate(requirement.families):
         free = _free_inputs(family.box)
         if free == 1:
-            unit = torch.linspace(0, 1, _LINE_POINTS, dtype=torch.float64, device="cpu").unsqueeze(-1)
+            unit = torch.linspace(0, 1, _LINE_POINTS // thinning, dtype=torch.float64, device="cpu").unsqueeze(-1)
         else:
             corners = _corners(free)
-            count = max(32, 256 // len(requirement.families))
+            count = max(32, 256 // len(requirement.families)) // thinning
             unit = torch.cat([corners[:: 1 + 2 * (len(corners) // 128)], _scattered(count, free, 0)])
         parts.append(requirement.rows(number, _place(unit, family.box).unique(dim=0)))
     return join(parts)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..evaluation import exact_algebra, outputs_in_batch
 from ..inputs import as_targets
 from .constraint import ChanceConstraint, check_constraint
+from .fit import take_over_botorch_fit
 from .model import ChanceConstrainedGP
 from .posterior import describe
 
@@ -46,6 +47,7 @@ class ChanceConstrainedMLL(MarginalLogLikelihood):
         super().__init__(mll.likelihood, mll.model)
         self.mll = mll
         self.chance_constraint = chance_constraint
+        take_over_botorch_fit(mll.model)
 
     def forward(self, output: MultivariateNormal, target: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The wrapped objective, with exact solves at any size, minus the penalty."""

@@ -15,6 +15,7 @@ from ..evaluation import exact_algebra, scratch_state
 from ..fitting.objective import PENALTY_TERM
 from ..inputs import as_points, as_training_data
 from .constraint import ChanceConstraint, check_constraint
+from .fit import take_over_botorch_fit
 
 
 class DataHoldingGP(ExactGP):
@@ -94,6 +95,7 @@ class ChanceConstrainedGP(DataHoldingGP):
         self.chance_constraint = chance_constraint
         self.register_added_loss_term(PENALTY_TERM)
         self.update_added_loss_term(PENALTY_TERM, _Penalty(self))
+        take_over_botorch_fit(self)
 
     def __call__(self, x: Any, **kwargs: Any) -> MultivariateNormal:
         """The prior at the training inputs in training mode; in eval mode the posterior, exact at any size."""

@@ -85,9 +85,9 @@ class Plan:
         limits = self.requirement.limits(self.rows, self.exponent.shape, linear=True)
         return Snapshot(*joint_margins(posterior, self.functionals, *limits))
 
-    def drift(self, snapshot: Snapshot) -> float:
-        """How far the model has moved since the plan was made."""
-        return float((snapshot.signature() - self.signature).abs().max())
+    def drift(self, snapshot: Snapshot) -> Tensor:
+        """How far each member has moved since the plan was made."""
+        return (snapshot.signature() - self.signature).abs().amax(-1)
 
     def with_basis(self, basis: Tensor) -> "Plan":
         plan = replace(self, basis=basis)

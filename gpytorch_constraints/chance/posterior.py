@@ -21,6 +21,7 @@ from ..errors import NonFiniteError
 from ..evaluation import exact_algebra, outcome_units, outputs_in_batch, scratch_state, seeded
 from ..inputs import as_tensor, held_targets
 from ..numerics.columns import on_columns
+from ..numerics.solving import solve_with_factor
 from .functionals import Functionals, concatenate_points
 from .requirement import Layout
 
@@ -224,7 +225,7 @@ class Posterior:
             if own != other:
                 from_data = self._observed(right.apply(*right_map, joint_covariance[..., other, :start].to_dense()))
             columns = concatenate_points([self._residual.mT, from_data]).mT
-            if own == other and self._factor is not None:  # one triangular solve serves both sides
+            if own == other and self._is_plain():  # one triangular solve serves both sides
                 solved = on_columns(self._half_solve, columns, self._noisy.batch_shape)
                 to_data = solved[..., 1:].mT
             else:
@@ -250,20 +251,15 @@ class Posterior:
 
     def _solve(self, columns: Tensor) -> Tensor:
         """`(K + noise)^-1 columns`."""
-        if (factor := self._factor) is None:
-            return on_columns(self._noisy.solve, columns, self._noisy.batch_shape)
-        return on_columns(
-            lambda part: torch.linalg.solve_triangular(factor.mT, self._half_solve(part), upper=True),
-            columns,
-            self._noisy.batch_shape,
-        )
-
-    @property
-    def _factor(self) -> Tensor | None:
-        """The Cholesky factor, unless the operator's own solve is better: it has the cheaper backward pass."""
         if isinstance(self._noisy, LowRankRootAddedDiagLinearOperator):
-            return None
-        return self._kept_factor if self._is_constant or not torch.is_grad_enabled() else None
+            return on_columns(self._noisy.solve, columns, self._noisy.batch_shape)
+        solve = functools.partial(solve_with_factor, self._noisy.to_dense(), self._kept_factor)
+        return on_columns(solve, columns, self._noisy.batch_shape)
+
+    def _is_plain(self) -> bool:
+        """Whether the Cholesky factor alone will do: the covariance is dense, and takes no gradient."""
+        is_dense = not isinstance(self._noisy, LowRankRootAddedDiagLinearOperator)
+        return is_dense and (self._is_constant or not torch.is_grad_enabled())
 
     @functools.cached_property
     def _kept_factor(self) -> Tensor:

@@ -29,6 +29,8 @@ class Effort(NamedTuple):
     draws: int
     missed_share: float  # of the draws that break the shape
     missed_probability: float = 0.0  # the exponent may account for this much, also where it is a larger share
+    thinning: int = 1  # of the first points
+    directions: int = 2048  # of the shortfall's estimate
 
 
 class Known(NamedTuple):
@@ -39,6 +41,7 @@ class Known(NamedTuple):
     basis: Tensor
 
 
+SKETCHING = Effort(added_rows=0, rounds=0, draws=0, missed_share=1, thinning=2, directions=512)
 SCOUTING = Effort(added_rows=64, rounds=2, draws=1024, missed_share=0.1)
 TRAINING = Effort(added_rows=256, rounds=4, draws=4096, missed_share=0.03)
 REPORTING = Effort(added_rows=1024, rounds=10, draws=8192, missed_share=0.01, missed_probability=1e-3)
@@ -55,7 +58,7 @@ def make_plan(
     previous: Rows | None = None,
 ) -> Plan:
     """Choose rows, steps and basis for the model as it is. The riskiest of the `previous` rows are kept."""
-    rows = design.coarse_rows(requirement)
+    rows = design.coarse_rows(requirement, effort.thinning)
     batch_shape = batch_shape_of(posterior, requirement)
     steps = choose_steps(posterior, requirement, rows)
     most_rows = len(rows.family) + effort.added_rows
@@ -66,16 +69,17 @@ def make_plan(
             posterior, functionals, *requirement.limits(some, batch_shape, linear=False)
         )
 
-    if previous is not None and requirement.is_continuous:
+    searches = requirement.is_continuous and effort.rounds > 0
+    if previous is not None and searches:
         margins = margins_of(previous)[1]
         rows = union(rows, previous.take(margins.walls(_reach(margins), effort.added_rows // 2)[0]))
 
-    for attempt in range(effort.rounds):
+    for attempt in range(max(1, effort.rounds)):
         functionals = requirement.functionals(rows, steps, linear=True).with_distinct_sites()
         snapshot = Snapshot(*joint_margins(posterior, functionals, *requirement.limits(rows, batch_shape, linear=True)))
         basis = snapshot.basis() if joint else snapshot.correlation[..., :0]
         exponent = steps.new_ones(batch_shape)
-        if not requirement.is_continuous:
+        if not searches:
             break
         round_seed = derived_seed(seed, 1, attempt)
         candidates = design.fine_rows(requirement, posterior.anchors, rows, snapshot.margins, round_seed)

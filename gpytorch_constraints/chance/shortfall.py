@@ -6,8 +6,8 @@ from torch.special import ndtri
 
 from .margins import Margins
 from .plan import Plan, Snapshot
+from .specification import Specification
 
-_DIRECTIONS = 2048
 _SOFT_MINIMUM = 0.01
 
 
@@ -17,11 +17,11 @@ def score(probability: Tensor, level: float) -> Tensor:
     return ndtri(floor + (ceiling - floor) * probability)
 
 
-def shortfall(plan: Plan, snapshot: Snapshot, level: float, *, joint: bool, seed: int) -> Tensor:
+def shortfall(plan: Plan, snapshot: Snapshot, specification: Specification, num_directions: int) -> Tensor:
     """`score(level) - score(p)`, plus a term from the single rows that vanishes once `p > level / 2`."""
-    log_probability = snapshot.margins.log_probability()
-    if joint:
-        probability = plan.joint_probability(snapshot, _DIRECTIONS, seed).value
+    level, log_probability = specification.level, snapshot.margins.log_probability()
+    if specification.joint:
+        probability = plan.joint_probability(snapshot, num_directions, specification.seed).value
     else:
         quantiles = ndtri(log_probability.exp().clamp(1e-12, 1 - 1e-12))
         probability = torch.special.ndtr(-_SOFT_MINIMUM * (-quantiles / _SOFT_MINIMUM).logsumexp(-1))

@@ -34,10 +34,9 @@ class Tracker:
         )
         return self.plan
 
-    def shortfall(self, posterior: Posterior) -> tuple[Tensor, Plan, Snapshot]:
+    def shortfall(self, posterior: Posterior) -> tuple[Tensor, Snapshot]:
         """The differentiable shortfall under the current plan, with what it was computed from."""
         specification = self.specification
         plan = self.usable_plan(posterior) or self.replan(posterior, specification.seed)
         snapshot = plan.snapshot(posterior)
-        value = shortfall(plan, snapshot, specification.level, joint=specification.joint, seed=specification.seed)
-        return value, plan, snapshot
+        return shortfall(plan, snapshot, specification, self.effort.directions), snapshot

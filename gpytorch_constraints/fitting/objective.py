@@ -8,7 +8,9 @@ from typing import Any
 
 import gpytorch
 import torch
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import HeteroskedasticNoise
+from linear_operator.operators import DenseLinearOperator
 from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
@@ -16,6 +18,7 @@ from torch import Tensor
 from ..errors import NonFiniteError
 from ..evaluation import outcome_units, outputs_in_batch, scratch_state, seeded
 from ..inputs import as_points, as_targets, as_tensor, held_targets
+from ..numerics.normal import DeferredCovariance, ExactNormal
 from ..numerics.optimiser import Evaluation
 from .coordinates import Coordinates, DataScales
 
@@ -52,6 +55,7 @@ class Objective:
         elif not isinstance(mll.likelihood, gpytorch.likelihoods.SoftmaxLikelihood):
             self._y = as_targets(self._y, "train_y", *output.event_shape)
         self.num_observations = output.event_shape.numel()
+        self._is_dense = type(mll) is gpytorch.mlls.ExactMarginalLogLikelihood and _is_dense(output)
 
         with self.at(None):
             loss = self._loss()
@@ -110,7 +114,8 @@ class Objective:
             (self.model.train_inputs[0], self.model.train_targets) if is_exact else (self._x.double(), self._y.double())
         )
         inputs = [x] if isinstance(getattr(self.mll.likelihood, "noise_covar", None), HeteroskedasticNoise) else []
-        loss = -self.mll(self.model(x), y, *inputs)
+        prior = self.model(x)
+        loss = -self.mll(_held_dense(prior) if self._is_dense else prior, y, *inputs)
         return loss.sum(-1) if outputs_in_batch(self.model) else loss
 
     def evaluate(self, x: Tensor, excess: Callable[[], Tensor] | None = None) -> Evaluation:
@@ -152,3 +157,16 @@ class Objective:
         with seeded(self.seed, self.device), warnings.catch_warnings():
             warnings.simplefilter("ignore", NumericalWarning)
             self.model.train()(self._x)
+
+
+@torch.no_grad()
+def _is_dense(prior: MultivariateNormal) -> bool:
+    if type(prior) is not MultivariateNormal:
+        return False
+    return isinstance(prior.lazy_covariance_matrix.evaluate_kernel(), DenseLinearOperator)
+
+
+def _held_dense(prior: MultivariateNormal) -> MultivariateNormal:
+    """The same prior as an `ExactNormal`, whose density has a cheaper gradient than GPyTorch's."""
+    covariance = prior.lazy_covariance_matrix.to_dense()
+    return ExactNormal(prior.loc, DeferredCovariance.of(covariance.diagonal(dim1=-2, dim2=-1), lambda: covariance))
