@@ -21,7 +21,7 @@ class Multiplier(NamedTuple):
     Attributes:
         weight: The penalty's slope at the aim.
         recent: A running mean of the shortfall.
-        jitter: A running mean square of its jumps into the penalty.
+        jitter: A running mean square of its jumps past the aim.
     """
 
     weight: Tensor
@@ -64,7 +64,8 @@ class Multiplier(NamedTuple):
         weight = self.weight.where(error > 0, self.weight.clamp_max(_MOST_WEIGHT)) * torch.exp(
             _RISE * rise + _FALL * fall
         )
-        relapse = jump.minimum((error + 1) * _WIDTH).clamp(0, 2) * (self.recent < _WIDTH)
+        # Only jumps past the aim count. An aim that gave way to every rise would keep Adam's momentum swinging.
+        relapse = jump.minimum(error * _WIDTH).clamp(0, 2) * (self.recent < _WIDTH)
         return Multiplier(
             weight.clamp(_LEAST_WEIGHT, _HOPELESS_WEIGHT),
             self.recent + trend,
