@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..evaluation import cacheable
 from ..inputs import as_integer
 from ..numerics.sequences import derived_seed, random_signs
 from ..saving import FORMAT_VERSION, encode, take_entries
@@ -121,6 +122,7 @@ class ChanceConstraint(nn.Module):
         linear = [shape.points.to(points) for shape in specification.shapes if isinstance(shape, LinearInequality)]
         return torch.cat([points, *linear]).to(requirement.dtype).unique(dim=0)
 
+    @cacheable()
     def probability(self, model: Any) -> Tensor:
         """The SRD estimate of the probability that the model's posterior has the shapes, one per batch member.
 
@@ -138,6 +140,7 @@ class ChanceConstraint(nn.Module):
         value, progress.num_directions = plan.joint_probability(snapshot, progress.num_directions, self.seed)
         return value.to(posterior.dtype)
 
+    @cacheable()
     def penalty(self, model: Any) -> Tensor:
         """The term to add to a loss per observation, one per batch member. It is zero well above the level.
 
@@ -148,6 +151,7 @@ class ChanceConstraint(nn.Module):
         self._progress.latest = (id(model), shortfall.detach(), snapshot.detach())
         return self._progress.multiplier_for(shortfall).penalty(shortfall).to(posterior.dtype)
 
+    @cacheable()
     @torch.no_grad()
     def step(self, model: Any) -> None:
         """Adapt the penalty's weight, root basis and points to the model. Call it after each optimiser step.

@@ -15,10 +15,12 @@ from gpytorch.models import ApproximateGP, ExactGP
 from linear_operator import LinearOperator, to_linear_operator
 from linear_operator.operators import LowRankRootAddedDiagLinearOperator
 from linear_operator.utils.cholesky import psd_safe_cholesky
+from linear_operator.utils.errors import NanError
 from torch import Tensor
 
 from ..errors import NonFiniteError
 from ..evaluation import exact_algebra, outcome_units, outputs_in_batch, scratch_state, seeded
+from ..fitting.size import check_training_size
 from ..inputs import as_tensor, held_targets
 from ..numerics.columns import on_columns
 from ..numerics.solving import solve_with_factor
@@ -124,6 +126,7 @@ class Posterior:
 
     def _condition(self, prior: MultivariateNormal) -> torch.Size:
         as_tensor(self._train_x, "The model's train_x")
+        check_training_size(prior.lazy_covariance_matrix)
         # The data of an inverse problem are a linear map of the function's values, and have no inputs of their own.
         self._operator, self._num_latent = getattr(self.model, "_observation_map", None), prior.event_shape.numel()
         inputs = (self._train_x,) if self._operator is None else ()
@@ -264,7 +267,12 @@ class Posterior:
     @functools.cached_property
     def _kept_factor(self) -> Tensor:
         with torch.inference_mode(False), torch.no_grad():
-            return psd_safe_cholesky(self._noisy.to_dense())
+            try:
+                return psd_safe_cholesky(self._noisy.to_dense())
+            except NanError as error:
+                raise NonFiniteError(
+                    "The model's covariance is NaN at its training inputs. Check its parameters and its kernel."
+                ) from error
 
     def _half_solve(self, columns: Tensor) -> Tensor:
         return torch.linalg.solve_triangular(self._kept_factor, columns, upper=False)

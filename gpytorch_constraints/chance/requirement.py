@@ -50,6 +50,12 @@ class Rows(NamedTuple):
         return Rows(self.family[index], self.points[..., index, :])
 
 
+class _Linear(NamedTuple):
+    shape: sh.LinearInequality
+    region: Tensor
+    rows: Functionals
+
+
 def join(parts: Sequence[Rows]) -> Rows:
     rows = Rows(torch.cat([part.family for part in parts]), torch.cat([part.points for part in parts], -2))
     return rows.take(rows.family.argsort(stable=True))
@@ -77,7 +83,7 @@ class Requirement:
         whole = self._own(torch.tensor([[-math.inf], [math.inf]], device="cpu")).expand(2, num_inputs)
         self.domain = whole if domain is None else self._box(domain, "domain", num_inputs)
         self.families: list[Family] = []
-        self._linear: list[tuple[Functionals, Tensor, Tensor]] = []
+        self._linear: list[_Linear] = []
         for shape in shapes:
             region = whole if shape.region is None else self._box(shape.region, f"{_name(shape)}'s region", num_inputs)
             for output in sh.select(shape, "output", num_outputs):
@@ -89,7 +95,7 @@ class Requirement:
                     axes = sh.select(shape, "dim", num_inputs) if order else (0,)
                     self.families += [Family(shape, order, axis, output, box, lower, upper) for axis in axes]
         self.is_continuous = self.points is None and bool(self.families)
-        count = sum(len(part) for part, _, _ in self._linear) + (0 if self.is_continuous else len(self.given().family))
+        count = sum(len(part.rows) for part in self._linear) + (0 if self.is_continuous else len(self.given().family))
         if count > _MAX_ROWS:
             raise ValueError(
                 f"The shapes make {count:,} rows at these points, and their covariance would not fit; the limit is "
@@ -129,10 +135,10 @@ class Requirement:
         return box
 
     def _add_linear(self, shape: sh.LinearInequality, output: int, region: Tensor) -> None:
-        points = as_points(self._own(shape.points), "LinearInequality's points", region.shape[-1])
-        matrix = self._own(shape.matrix)
-        lower, upper = linear_limits(shape, points, region)
-        self._linear.append((functionals.from_matrix(points, matrix, output), lower, upper))
+        points = as_points(self._own(shape.points).detach(), "LinearInequality's points", region.shape[-1])
+        linear_limits(shape, points, region)  # it refuses a region that leaves no row
+        rows = functionals.from_matrix(points, self._own(shape.matrix).detach(), output)
+        self._linear.append(_Linear(shape, region, rows))
 
     def given(self) -> Rows:
         """The rows at the user's points."""
@@ -166,7 +172,7 @@ class Requirement:
                     points, family.order, family.axis, family.output, steps[number], self.extent(family)
                 )
             )
-        return functionals.concatenate(parts + [part for part, _, _ in self._linear if linear])
+        return functionals.concatenate(parts + [part.rows for part in self._linear if linear])
 
     def limits(self, rows: Rows, batch_shape: torch.Size, *, linear: bool) -> tuple[Tensor, Tensor]:
         """The lower and upper limit of each row, `batch_shape x q`."""
@@ -181,7 +187,8 @@ class Requirement:
                 inside = in_box(points, family.box)
                 lower, upper = lower.where(inside, -math.inf), upper.where(inside, math.inf)
             parts.append((lower, upper))
-        for part, *sides in self._linear if linear else ():
+        for shape, region, part in self._linear if linear else ():
+            sides = linear_limits(shape, part.sites, region)  # afresh, since a limit may be learnt
             lower, upper = (expand_limit(side, (*batch_shape, len(part)), "LinearInequality's limit") for side in sides)
             parts.append((lower, upper))
         return torch.cat([lower for lower, _ in parts], -1), torch.cat([upper for _, upper in parts], -1)

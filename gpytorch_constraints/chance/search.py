@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..fitting.size import check_square
 from ..inputs import broadcast_shape
 from ..numerics.sequences import derived_seed
 from ..numerics.walls import as_draws, as_walls, guarding_limits, largest_excess, wanted_excesses
@@ -60,6 +61,10 @@ def make_plan(
     """Choose rows, steps and basis for the model as it is. The riskiest of the `previous` rows are kept."""
     rows = design.coarse_rows(requirement, effort.thinning)
     batch_shape = batch_shape_of(posterior, requirement)
+    orders = [family.order for family in requirement.families]
+    sites = sum((1 + order) * count for order, count in zip(orders, rows.family.bincount().tolist(), strict=False))
+    remedy = "A slope takes two values and a curvature three. Use fewer points, or split the batch."
+    check_square(batch_shape.numel(), sites, "function values", remedy)
     steps = choose_steps(posterior, requirement, rows)
     most_rows = len(rows.family) + effort.added_rows
 

@@ -27,6 +27,8 @@ class Specification:
             raise ValueError("ChanceConstraint got both a domain and points; expected one. Drop the other.")
         if not (shapes := as_shapes(shapes)):
             raise ValueError("shape_constraints is empty; expected at least one shape, such as Bounded(lower=0).")
+        if joint not in (True, False):
+            raise ValueError(f"joint is {joint!r}; expected True, or False for the level at each point alone.")
         specification = cls(
             shapes,
             None if domain is None else as_box(domain, "domain").clone(),

@@ -21,6 +21,7 @@ from ..inputs import as_points, as_targets, as_tensor, held_targets
 from ..numerics.normal import DeferredCovariance, ExactNormal
 from ..numerics.optimiser import Evaluation
 from .coordinates import Coordinates, DataScales
+from .size import check_training_size
 
 PENALTY_TERM = "chance_penalty"  # the added loss term that a fit replaces by a constraint
 # What a trial step to absurd parameters can raise.
@@ -49,6 +50,8 @@ class Objective:
         self.dtype = self._x.dtype
         with seeded(seed, self.device), torch.no_grad():
             output = self.model(self._x)  # a variational model takes its initial state here
+        if isinstance(self.model, gpytorch.models.ExactGP):
+            check_training_size(output.lazy_covariance_matrix)
         self._event_ndim = len(output.event_shape)
         if train_y is None:
             held_targets(self.model, output.mean.shape[-self._event_ndim :])

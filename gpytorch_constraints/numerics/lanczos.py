@@ -12,6 +12,8 @@ from .sequences import fixed_normals
 
 _BLOCK = 16
 _PROBES = 4
+_HIGH_RANK = 256
+_MOST_ENTRIES = 2**28  # of the Krylov basis, of which the steps hold several
 _ROW_SLACK = 100  # one row may lose this many times `tol` of its own variance
 
 
@@ -98,7 +100,9 @@ def _lanczos(covariance: Tensor | LinearOperator, rank: int | None, tol: float, 
         basis = torch.eye(size, dtype=torch.float64, device=covariance.device).expand(covariance.shape)
         products = _finite(_multiply(covariance, basis))
     else:
-        basis, products = _krylov_space(covariance, size if rank is None else 4 * rank + 64, tol, eps)
+        limit = size if rank is None else min(size, 4 * rank + 64)
+        _check_size(covariance, 0 if rank is None else limit)
+        basis, products = _krylov_space(covariance, limit, tol, eps)
     projected = basis.mT @ products
     values, rotation = torch.linalg.eigh(projected + projected.mT)
     values, rotation = values.flip(-1) / 2, rotation.flip(-1)
@@ -123,7 +127,13 @@ def _krylov_space(covariance: Tensor | LinearOperator, limit: int, tol: float, e
     products, probe_products = _finite(_multiply(covariance, start)).split([_BLOCK, _PROBES], -1)
     scale = probe_products.abs().amax((-2, -1), keepdim=True).clamp_min(1e-300)
     newest, running = products, torch.ones_like(scale, dtype=torch.bool)
-    while basis.shape[-1] < min(size, limit):
+    while basis.shape[-1] < limit:
+        _check_size(covariance, basis.shape[-1])
+        if isinstance(covariance, Tensor) and limit == size and basis.shape[-1] >= max(_HIGH_RANK, size // 4):
+            # The rank is so high that the whole space is cheaper than further steps.
+            identity, missing = torch.eye(size, dtype=basis.dtype, device=device), (0, size - basis.shape[-1])
+            basis, products = (torch.nn.functional.pad(part, missing) for part in (basis, products))
+            return identity.where(running, basis), covariance.where(running, products)
         width = min(_BLOCK, size - basis.shape[-1])
         # The faint random part takes over where the recurrence breaks down, as it does on repeated eigenvalues.
         block = newest[..., :width] / scale + 1e-13 * fixed_normals(size, width, basis.shape[-1], device)
@@ -143,6 +153,15 @@ def _krylov_space(covariance: Tensor | LinearOperator, limit: int, tol: float, e
         if not running.any():
             break
     return basis, products
+
+
+def _check_size(covariance: Tensor | LinearOperator, width: int) -> None:
+    """A tensor is at least as large as its basis, but an operator may stand for a matrix of any size."""
+    if isinstance(covariance, LinearOperator) and covariance.shape[:-1].numel() * width > _MOST_ENTRIES:
+        raise ValueError(
+            f"The root of this {tuple(covariance.shape)} covariance needs a basis of {width:,} columns or more, which "
+            f"passes the limit of {_MOST_ENTRIES:,} entries. Ask for a lower rank, or a larger tol."
+        )
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,10 +9,13 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from linear_operator import LinearOperator
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.quasirandom import SobolEngine
 
 from ..inputs import as_integer, as_tensor, broadcast_shape, check_ordered, common_dtype
+from .chunks import entries_at_once
 from .rays import FIRST_COUNT, sweep
 
 # A wall this many standard deviations away is crossed with probability 4e-11.
@@ -21,6 +24,7 @@ NEGLIGIBLE_DISTANCE = 6.5
 GRAZING_DISTANCE, GRAZING_SHIFT = 1e-3, 0.08
 
 MAX_COUNT = 2**18
+_MOST_DIRECTIONS = 2**26
 _ERROR_BLOCKS = 16
 
 
@@ -38,7 +42,7 @@ def srd_probability(
     converges fastest when the root has few columns, in falling order of importance, as `lanczos_root` gives them.
 
     Args:
-        mean: `... x q`.
+        mean: `... x q`, or a number.
         root: `... x q x k`, with `root @ root.mT` the covariance. Rows and columns of zeros are fine.
         lower: A number or `... x q`. None and `-inf` mean no limit.
         upper: Likewise, with `inf`.
@@ -59,6 +63,8 @@ def srd_probability(
         for name, limit in (("lower", lower), ("upper", upper))
         if limit is not None
     }
+    if mean.ndim == 1 and root.ndim == 2:  # without a batch, a column is a vector
+        limits = {name: limit[:, 0] if limit.shape == (len(mean), 1) else limit for name, limit in limits.items()}
     shape = broadcast_shape(mean=mean.shape, root_rows=root.shape[:-1], **{k: v.shape for k, v in limits.items()})
     if shape[-1] != mean.shape[-1]:
         raise ValueError(f"The limits have {shape[-1]} entries but the mean has 1; expected one limit per entry.")
@@ -66,6 +72,8 @@ def srd_probability(
         check_ordered(limits["lower"], limits["upper"], "srd_probability")
     if num_directions is not None:
         num_directions = as_integer(num_directions, "num_directions", 1)
+        if num_directions > _MOST_DIRECTIONS:
+            raise ValueError(f"num_directions is {num_directions:,}; expected at most {_MOST_DIRECTIONS:,}, or None.")
     estimate = box_probability(
         mean.expand(shape), root, limits.get("lower"), limits.get("upper"), num_directions, as_integer(seed, "seed")
     )
@@ -74,12 +82,23 @@ def srd_probability(
 
 def as_gaussian(mean: Any, root: Any) -> tuple[Tensor, Tensor, torch.dtype]:
     """A checked mean and root in float64 on one device, and the dtype that results take."""
+    root = root.to_dense() if isinstance(root, LinearOperator) else root
     given = [item for item in (mean, root) if isinstance(item, Tensor) and item.is_floating_point()]
-    mean, root = torch.atleast_1d(as_tensor(mean, "mean")), as_tensor(root, "root")
-    if root.ndim < 2 or root.shape[-2] != mean.shape[-1]:
+    mean, root = as_tensor(mean, "mean"), as_tensor(root, "root")
+    root = root.view(-1, 1) if root.ndim < 2 else root
+    if mean.ndim == 0:
+        mean = mean.expand(root.shape[-2])
+    elif root.shape[-2] > 1 and mean.shape[-2:] == (root.shape[-2], 1):
+        mean = mean.squeeze(-1)
+    if root.shape[-2] != mean.shape[-1]:
         raise ValueError(
             f"mean has shape {tuple(mean.shape)} and root has shape {tuple(root.shape)}; expected ... x q and "
             "... x q x k, with one row of the root per entry of the mean."
+        )
+    if root.shape[-1] > SobolEngine.MAXDIM:
+        raise ValueError(
+            f"root has {root.shape[-1]:,} columns; expected at most {SobolEngine.MAXDIM:,}. Pass "
+            "lanczos_root(covariance), which keeps those that matter."
         )
     given = given or [mean, root]
     dtype, device = common_dtype(*given), given[0].device
@@ -91,21 +110,21 @@ def box_probability(
 ) -> Estimate:
     """`srd_probability` for checked float64 input. `mean` has the full batch shape, and `count` may have it too."""
     batch_shape, members = mean.shape[:-1], mean.shape[:-1].numel()
-    if root.numel() == 0:  # a row or column of zeros changes nothing, and spares the code below its empty cases
+    if mean.numel() == 0:
+        return Estimate(mean.sum(-1) + 1, mean.new_zeros(batch_shape, dtype=torch.long))
+    if root.numel() == 0:  # a column of zeros changes nothing, and spares the code below its empty cases
         root = torch.nn.functional.pad(root, (0, 1))
-        if mean.numel() == 0:
-            return Estimate(mean.sum(-1) + 1, mean.new_zeros(batch_shape, dtype=torch.long))
-    root = root.expand(*mean.shape, -1).reshape(members, *root.shape[-2:])
-    if lower is not None and upper is not None:
-        normals, margin = torch.cat([-root, root], -2), torch.cat([mean - lower, upper - mean], -1)
-    elif lower is not None:
-        normals, margin = -root, mean - lower
-    else:
-        normals, margin = root, (math.inf if upper is None else upper) - mean
-    if isinstance(count, Tensor):
-        count = count.reshape(members)
-    value, counts = _WallProbability.apply(normals, margin.reshape(members, -1), count, seed)
-    return Estimate(value.view(batch_shape), counts.view(batch_shape))
+    sides = [(sign, limit) for sign, limit in ((-1, lower), (1, upper)) if limit is not None] or [(1, math.inf)]
+    margin = torch.cat([sign * (limit - mean) for sign, limit in sides], -1).view(members, -1)
+    # A large batch goes in groups, so that a root that its members share is never copied for them all.
+    size = max(1, 4 * entries_at_once(root) // (margin.shape[-1] * root.shape[-1]))
+    roots, margins = root.expand(*mean.shape, -1).reshape(members, *root.shape[-2:]).split(size), margin.split(size)
+    counts = count.reshape(members).split(size) if isinstance(count, Tensor) else [count] * len(roots)
+    found = [
+        _WallProbability.apply(torch.cat([sign * own for sign, _ in sides], -2), *rest, seed)
+        for own, *rest in zip(roots, margins, counts, strict=True)
+    ]
+    return Estimate(*(torch.cat(part).view(batch_shape) for part in zip(*found, strict=True)))
 
 
 class _WallProbability(torch.autograd.Function):
