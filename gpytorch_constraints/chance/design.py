@@ -1,5 +1,7 @@
 """Sets of points in a domain: a coarse one to start from, and fine ones to look for what it misses."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,13 +9,20 @@ from ..numerics.sequences import derived_seed, sobol_points
 from .margins import Margins
 from .requirement import Requirement, Rows, join
 
-_LINE_POINTS = 64
 _FINE_LINE_POINTS = 1024
 _FINE_POINTS = 4096
 _MOST_DATA_POINTS = 512
 
 
-def coarse_rows(requirement: Requirement, thinning: int = 1) -> Rows:
+class FirstPoints(NamedTuple):
+    on_line: int  # for each family
+    in_box: int  # for all of them together
+
+
+ALL_FIRST_POINTS = FirstPoints(64, 256)
+
+
+def coarse_rows(requirement: Requirement, first: FirstPoints = ALL_FIRST_POINTS) -> Rows:
     """The user's points; or an even grid on a line; or corners, faces and interior of a box."""
     if not requirement.is_continuous:
         return requirement.given()
@@ -21,10 +30,10 @@ def coarse_rows(requirement: Requirement, thinning: int = 1) -> Rows:
     for number, family in enumerate(requirement.families):
         free = _free_inputs(family.box)
         if free == 1:
-            unit = torch.linspace(0, 1, _LINE_POINTS // thinning, dtype=torch.float64, device="cpu").unsqueeze(-1)
+            unit = torch.linspace(0, 1, first.on_line, dtype=torch.float64, device="cpu").unsqueeze(-1)
         else:
             corners = _corners(free)
-            count = max(32, 256 // len(requirement.families)) // thinning
+            count = max(first.in_box // 8, first.in_box // len(requirement.families))
             unit = torch.cat([corners[:: 1 + 2 * (len(corners) // 128)], _scattered(count, free, 0)])
         parts.append(requirement.rows(number, _place(unit, family.box).unique(dim=0)))
     return join(parts)

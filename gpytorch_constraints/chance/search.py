@@ -7,9 +7,11 @@ from torch import Tensor
 
 from ..fitting.size import check_square
 from ..inputs import broadcast_shape
+from ..numerics.chunks import entries_at_once
 from ..numerics.sequences import derived_seed
 from ..numerics.walls import as_draws, as_walls, guarding_limits, largest_excess, wanted_excesses
 from . import design
+from .design import FirstPoints
 from .functionals import Functionals
 from .margins import Margins, joint_margins, separate_margins
 from .plan import Plan, Snapshot
@@ -19,7 +21,6 @@ from .smoothness import choose_steps
 
 _REACH = 3.0  # rows this many standard deviations safer than the riskiest one add nothing measurable
 _MOST_CANDIDATES = 8192
-_ENTRIES = 2**20
 _CERTAIN = 4.0  # standard deviations; beyond them a miss is too rare to count
 _NOISE_DRAWS = 256
 
@@ -30,7 +31,7 @@ class Effort(NamedTuple):
     draws: int
     missed_share: float  # of the draws that break the shape
     missed_probability: float = 0.0  # the exponent may account for this much, also where it is a larger share
-    thinning: int = 1  # of the first points
+    first: FirstPoints = design.ALL_FIRST_POINTS
     directions: int = 2048  # of the shortfall's estimate
 
 
@@ -42,9 +43,9 @@ class Known(NamedTuple):
     basis: Tensor
 
 
-SKETCHING = Effort(added_rows=0, rounds=0, draws=0, missed_share=1, thinning=2, directions=512)
+SKETCHING = Effort(added_rows=0, rounds=0, draws=0, missed_share=1, first=FirstPoints(32, 128), directions=512)
 SCOUTING = Effort(added_rows=64, rounds=2, draws=1024, missed_share=0.1)
-TRAINING = Effort(added_rows=256, rounds=4, draws=4096, missed_share=0.03)
+TRAINING = Effort(added_rows=256, rounds=4, draws=4096, missed_share=0.03, first=FirstPoints(32, 256))
 REPORTING = Effort(added_rows=1024, rounds=10, draws=8192, missed_share=0.01, missed_probability=1e-3)
 
 
@@ -59,7 +60,7 @@ def make_plan(
     previous: Rows | None = None,
 ) -> Plan:
     """Choose rows, steps and basis for the model as it is. The riskiest of the `previous` rows are kept."""
-    rows = design.coarse_rows(requirement, effort.thinning)
+    rows = design.coarse_rows(requirement, effort.first)
     batch_shape = batch_shape_of(posterior, requirement)
     orders = [family.order for family in requirement.families]
     sites = sum((1 + order) * count for order, count in zip(orders, rows.family.bincount().tolist(), strict=False))
@@ -133,7 +134,8 @@ def _extend_root(posterior: Posterior, new: Functionals, new_sd: Tensor, known: 
     used = used if len(used) else used.new_zeros(1)
     to_coordinates = (known.basis / known.snapshot.margins.sd.unsqueeze(-1))[..., used, :]
     covariance = posterior.covariance_with(known.rows[used], to_coordinates)
-    parts = torch.arange(len(new), device=used.device).split(max(32, _ENTRIES // to_coordinates.shape[:-1].numel()))
+    size = max(32, 2 * entries_at_once(new_sd) // to_coordinates.shape[:-1].numel())
+    parts = torch.arange(len(new), device=used.device).split(size)
     return torch.cat([covariance(new[part]) for part in parts], -2) / new_sd.unsqueeze(-1)
 
 

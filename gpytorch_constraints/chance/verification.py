@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..numerics.chunks import entries_at_once
 from ..numerics.columns import packed, submatrix
 from ..numerics.monte_carlo import count_below
 from ..numerics.pivoting import pivoted_root, root_from_entries
@@ -119,7 +120,7 @@ def _root_from_columns(posterior: Posterior, rows: Functionals, margins: Margins
     variance = _signal(flat)
 
     def correlations(few: Tensor, many: Tensor) -> Tensor:
-        pivots, parts = rows[few], many.split(max(256, _ENTRIES // 64 // (len(scale) * len(few))))
+        pivots, parts = rows[few], many.split(max(64, 2 * entries_at_once(scale) // (len(scale) * len(few))))
         # The few go second, because that side is solved against the data.
         block = torch.cat([posterior.cross_covariance(rows[part], pivots) for part in parts], -2).mT
         block = block.expand(*margins.sd.shape[:-1], -1, -1).reshape(-1, len(few), len(many))
