@@ -79,9 +79,17 @@ def joint_margins(posterior: Posterior, rows: Functionals, lower: Tensor, upper:
     return margins, correlation.masked_fill(identity, 1.0)
 
 
+def rows_at_once(posterior: Posterior, members: int, others: int) -> int:
+    """How many rows to take at a time, when each needs its covariance with the data and with `others` more."""
+    data = 0 if posterior.is_low_rank else posterior.anchors.shape[-2]
+    width = max(others, data // 16)  # solves with the data need more rows to run at speed
+    return max(16, entries_at_once(posterior.anchors) // (members * width))
+
+
 def separate_margins(posterior: Posterior, rows: Functionals, lower: Tensor, upper: Tensor) -> Margins:
     """The rows' margins alone, at a cost linear in their number."""
-    size = max(16, math.isqrt(entries_at_once(lower) // (4 * lower.shape[:-1].numel())))
+    members = lower.shape[:-1].numel()
+    size = rows_at_once(posterior, members, math.isqrt(4 * entries_at_once(lower) // members))
     parts = [
         joint_margins(posterior, rows[index], lower[..., index], upper[..., index])[0]
         for index in torch.arange(len(rows), device=lower.device).split(size)

@@ -4,7 +4,6 @@ GPyTorch's own prediction path cannot serve during training: it caches, and drop
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,17 +12,14 @@ import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.models import ApproximateGP, ExactGP
 from linear_operator import LinearOperator, to_linear_operator
-from linear_operator.operators import LowRankRootAddedDiagLinearOperator
-from linear_operator.utils.cholesky import psd_safe_cholesky
-from linear_operator.utils.errors import NanError
+from linear_operator.operators import MatmulLinearOperator
 from torch import Tensor
 
 from ..errors import NonFiniteError
 from ..evaluation import exact_algebra, outcome_units, outputs_in_batch, scratch_state, seeded
 from ..fitting.size import check_training_size
 from ..inputs import as_tensor, held_targets
-from ..numerics.columns import on_columns
-from ..numerics.solving import solve_with_factor
+from ..numerics.solving import Solver
 from .functionals import Functionals, concatenate_points
 from .requirement import Layout
 
@@ -95,6 +91,8 @@ def open_posterior(model: Any) -> Iterator["Posterior"]:
 class Posterior:
     """Conditions once, then answers for any rows. Use `open_posterior`."""
 
+    is_low_rank = False  # of the data's covariance, so that many rows of data cost little
+
     def __init__(self, model: Any, description: Description) -> None:
         self.model, (self.anchors, self.dtype) = model, description
         self.device, self.num_inputs = self.anchors.device, self.anchors.shape[-1]
@@ -133,10 +131,9 @@ class Posterior:
         prior = prior if self._operator is None else self._operator.image_of(prior)
         targets = held_targets(self.model, prior.event_shape)
         mean, noisy = _flatten(self.model.likelihood(prior, *inputs))
-        if not isinstance(noisy, LowRankRootAddedDiagLinearOperator):
-            noisy = to_linear_operator(noisy.to_dense())
         self._residual = (targets.flatten(-len(prior.event_shape)) - mean).unsqueeze(-1)
-        self._noisy, self._is_constant = noisy, not noisy.requires_grad
+        self._solver = Solver(noisy)
+        self.is_low_rank = self._solver.is_low_rank
         return torch.broadcast_shapes(self._residual.shape[:-2], noisy.batch_shape)
 
     def moments(self, rows: Functionals) -> Moments:
@@ -174,7 +171,7 @@ class Posterior:
             with gpytorch.settings.sgpr_diagonal_correction(False):
                 _, _, prior, start = self._joint(known.sites)
                 from_data = self._observed(prior[..., start:, :start].to_dense()).mT @ by_site
-            by_datum = -self._solve(from_data)
+            by_datum = -self._solver.solve(from_data)
 
         def covariance(rows: Functionals) -> Tensor:
             # Further batches of sites go in as more sites, or the known ones would be copied for each.
@@ -184,10 +181,14 @@ class Posterior:
             with gpytorch.settings.sgpr_diagonal_correction(False):
                 _, _, joint, start = self._joint(concatenate_points([known.sites, sites]))
                 end = start + by_site.shape[-2]
-                block = joint[..., end:, :end].to_dense()
-            block = block if leading else rows.apply(*self._entries(rows), block)
-            result = block[..., start:] @ by_site
-            if self._exact:
+                block = joint[..., end:, start if self.is_low_rank else 0 : end].to_dense()
+                through_data = joint[..., end:, :start].evaluate_kernel() @ by_datum if self.is_low_rank else None
+            if not leading:
+                block = rows.apply(*self._entries(rows), block)
+            result = block[..., start - end :] @ by_site
+            if through_data is not None:
+                result = result + (through_data if leading else rows.apply(*self._entries(rows), through_data))
+            elif self._exact:
                 result = result + self._observed(block[..., :start]) @ by_datum
             if leading:
                 result = result.unflatten(-2, (leading.numel(), -1)).movedim(-3, 0).unflatten(0, leading)
@@ -209,6 +210,14 @@ class Posterior:
         """From `... x m x n` covariances with the values at the training inputs to those with the data."""
         return covariance if self._operator is None else self._operator(covariance.mT).mT
 
+    def _with_data(
+        self, rows: Functionals, entries: tuple[Tensor, Tensor], covariance: LinearOperator
+    ) -> tuple[Tensor, Tensor | None]:
+        """The rows' covariance with the data, from their sites'. If it has a low rank, its two factors."""
+        if self.is_low_rank and isinstance(product := covariance.evaluate_kernel(), MatmulLinearOperator):
+            return rows.apply(*entries, product.left_linear_op.to_dense()), product.right_linear_op.to_dense()
+        return self._observed(rows.apply(*entries, covariance.to_dense())), None
+
     def _evaluate(self, left: Functionals, right: Functionals | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Mean and covariance of the rows, and the sizes of the prior mean and spread that cancel in them."""
         sites, site_mean, joint_covariance, start = self._joint(
@@ -224,15 +233,19 @@ class Posterior:
         mean, covariance = left.apply(*left_map, site_mean), right.apply(*right_map, left.apply(*left_map, block).mT).mT
         if self._exact:
             # Differencing comes before conditioning: the solve is then smaller, and its rounding is not amplified.
-            from_data = to_data = self._observed(left.apply(*left_map, joint_covariance[..., own, :start].to_dense()))
+            to_data, features = self._with_data(left, left_map, joint_covariance[..., own, :start])
+            from_data = to_data
             if own != other:
-                from_data = self._observed(right.apply(*right_map, joint_covariance[..., other, :start].to_dense()))
-            columns = concatenate_points([self._residual.mT, from_data]).mT
-            if own == other and self._is_plain():  # one triangular solve serves both sides
-                solved = on_columns(self._half_solve, columns, self._noisy.batch_shape)
+                from_data = self._with_data(right, right_map, joint_covariance[..., other, :start])[0]
+            columns = concatenate_points([self._residual.mT, from_data if features is None else features]).mT
+            if features is not None:
+                solved = features @ self._solver.solve(columns)
+                solved = concatenate_points([solved[..., :1].mT, from_data @ solved[..., 1:]]).mT
+            elif own == other and self._solver.can_halve:  # one triangular solve serves both sides
+                solved = self._solver.half_solve(columns)
                 to_data = solved[..., 1:].mT
             else:
-                solved = self._solve(columns)
+                solved = self._solver.solve(columns)
             mean, covariance = mean + to_data @ solved[..., :1], covariance - to_data @ solved[..., 1:]
 
         with torch.no_grad():
@@ -252,31 +265,6 @@ class Posterior:
             mean = mean + left.apply(left.weight * is_value, left.output, self._units[0].unsqueeze(-1))
         return mean.squeeze(-1), covariance, sizes[..., 0], sizes[..., 1]
 
-    def _solve(self, columns: Tensor) -> Tensor:
-        """`(K + noise)^-1 columns`."""
-        if isinstance(self._noisy, LowRankRootAddedDiagLinearOperator):
-            return on_columns(self._noisy.solve, columns, self._noisy.batch_shape)
-        solve = functools.partial(solve_with_factor, self._noisy.to_dense(), self._kept_factor)
-        return on_columns(solve, columns, self._noisy.batch_shape)
-
-    def _is_plain(self) -> bool:
-        """Whether the Cholesky factor alone will do: the covariance is dense, and takes no gradient."""
-        is_dense = not isinstance(self._noisy, LowRankRootAddedDiagLinearOperator)
-        return is_dense and (self._is_constant or not torch.is_grad_enabled())
-
-    @functools.cached_property
-    def _kept_factor(self) -> Tensor:
-        with torch.inference_mode(False), torch.no_grad():
-            try:
-                return psd_safe_cholesky(self._noisy.to_dense())
-            except NanError as error:
-                raise NonFiniteError(
-                    "The model's covariance is NaN at its training inputs. Check its parameters and its kernel."
-                ) from error
-
-    def _half_solve(self, columns: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(self._kept_factor, columns, upper=False)
-
     def _entries(self, rows: Functionals) -> tuple[Tensor, Tensor]:
         """The weight and the column of each entry, in the layout and units of the model's own output."""
         weight = rows.weight if self._units is None else rows.weight * self._units[1][..., rows.output]
@@ -294,6 +282,7 @@ class WrappedPosterior(Posterior):
         self.model, self.anchors, self.layout = original.model, original.anchors, original.layout
         self.num_inputs, self.num_outputs, self.dtype, self.device = original.layout
         self.event_ndim, self.has_white_noise = original.event_ndim, original.has_white_noise
+        self.is_low_rank = original.is_low_rank
 
 
 def _flatten(distribution: MultivariateNormal) -> tuple[Tensor, LinearOperator]:

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from ..fitting.size import check_square
 from ..inputs import broadcast_shape
-from ..numerics.chunks import entries_at_once
 from ..numerics.sequences import derived_seed
 from ..numerics.walls import as_draws, as_walls, guarding_limits, largest_excess, wanted_excesses
 from . import design
 from .design import FirstPoints
 from .functionals import Functionals
-from .margins import Margins, joint_margins, separate_margins
+from .margins import Margins, joint_margins, rows_at_once, separate_margins
 from .plan import Plan, Snapshot
 from .posterior import Posterior
 from .requirement import Requirement, Rows, union
@@ -134,7 +133,7 @@ def _extend_root(posterior: Posterior, new: Functionals, new_sd: Tensor, known: 
     used = used if len(used) else used.new_zeros(1)
     to_coordinates = (known.basis / known.snapshot.margins.sd.unsqueeze(-1))[..., used, :]
     covariance = posterior.covariance_with(known.rows[used], to_coordinates)
-    size = max(32, 2 * entries_at_once(new_sd) // to_coordinates.shape[:-1].numel())
+    size = rows_at_once(posterior, new_sd.shape[:-1].numel(), (len(used) + 1) // 2)
     parts = torch.arange(len(new), device=used.device).split(size)
     return torch.cat([covariance(new[part]) for part in parts], -2) / new_sd.unsqueeze(-1)
 

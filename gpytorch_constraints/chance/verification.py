@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..numerics.chunks import entries_at_once
 from ..numerics.columns import packed, submatrix
 from ..numerics.monte_carlo import count_below
 from ..numerics.pivoting import pivoted_root, root_from_entries
@@ -13,7 +12,7 @@ from ..numerics.sequences import derived_seed
 from ..numerics.srd import NEGLIGIBLE_DISTANCE
 from . import design, search
 from .functionals import Functionals
-from .margins import Margins, joint_margins, separate_margins
+from .margins import Margins, joint_margins, rows_at_once, separate_margins
 from .plan import Plan
 from .posterior import Posterior
 from .requirement import join
@@ -120,7 +119,7 @@ def _root_from_columns(posterior: Posterior, rows: Functionals, margins: Margins
     variance = _signal(flat)
 
     def correlations(few: Tensor, many: Tensor) -> Tensor:
-        pivots, parts = rows[few], many.split(max(64, 2 * entries_at_once(scale) // (len(scale) * len(few))))
+        pivots, parts = rows[few], many.split(rows_at_once(posterior, len(scale), (len(few) + 1) // 2))
         # The few go second, because that side is solved against the data.
         block = torch.cat([posterior.cross_covariance(rows[part], pivots) for part in parts], -2).mT
         block = block.expand(*margins.sd.shape[:-1], -1, -1).reshape(-1, len(few), len(many))
