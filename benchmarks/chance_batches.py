@@ -9,7 +9,15 @@ import gpytorch
 import torch
 from torch import Tensor
 
-from gpytorch_constraints import Bounded, ChanceConstraint, Increasing, correct_mean, correct_posterior
+from gpytorch_constraints import (
+    Bounded,
+    ChanceConstrainedMLL,
+    ChanceConstraint,
+    Increasing,
+    correct_mean,
+    correct_posterior,
+    fit_mll,
+)
 
 LOOPED = 16  # members that are really run one by one; the loop's time is scaled up from them
 
@@ -34,12 +42,18 @@ def training_steps(model: GP, chance: ChanceConstraint) -> Tensor:
     return penalty
 
 
+def fitted_loss(model: GP, chance: ChanceConstraint) -> Tensor:
+    mll = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    return fit_mll(ChanceConstrainedMLL(mll, chance), progress=False).loss
+
+
 CALLS: dict[str, Callable[[GP, ChanceConstraint], Tensor]] = {
     "probability": lambda model, chance: chance.probability(model),
     "10 x (penalty, step)": training_steps,
     "verify": lambda model, chance: chance.verify(model).value,
     "correct_mean": lambda model, chance: correct_mean(model, chance).kl_divergence,
     "correct_posterior": lambda model, chance: correct_posterior(model, chance).kl_divergence,
+    "fit_mll": fitted_loss,  # last, because it changes the models
 }
 
 
@@ -60,7 +74,7 @@ def main(members: int, device: str, on_domain: bool) -> None:
         "on [0, 1]" if on_domain else "at 10 points",
     )
     for name, call in CALLS.items():
-        timed(call, singles[:1], place)
+        timed(call, [GP(x[0], y[0])], place)
         (together, found), (apart, expected) = (timed(call, models, place) for models in (batch, singles))
         apart, gap = apart * members / len(singles), ((found[:LOOPED] - expected) / expected.clamp_min(1)).abs().max()
         print(

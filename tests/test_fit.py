@@ -105,6 +105,33 @@ def test_the_report_matches_gpytorch_s_own_numbers():
     assert f"{result.probability:.4g}" in str(result) and "cost in nats" in str(result)
 
 
+def test_botorch_s_fit_meets_the_level_of_a_constrained_model():
+    model = make_gp(X, HUMPS, ChanceConstraint(Bounded(0), points=grid(11)))
+    mll = exact_mll(model)
+    assert fit_gpytorch_mll(mll) is mll and not model.training
+    assert 0.945 <= true_probability(model, grid(11), lambda f: f >= 0) <= 0.96
+
+
+def test_botorch_s_fit_meets_the_level_of_a_wrapper_and_is_otherwise_unchanged():
+    model, untouched = (SingleTaskGP(X[:, None], HUMPS[:, None]) for _ in range(2))
+    wrapped = ChanceConstrainedMLL(exact_mll(model), ChanceConstraint(Bounded(0), points=grid(11)))
+    for each in (model, untouched):
+        fit_gpytorch_mll(exact_mll(each))
+    assert_close(model.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+    fit_gpytorch_mll(wrapped, optimizer_kwargs={"options": {"maxiter": 3}})
+    assert 0.945 <= true_probability(model, grid(11), lambda f: f >= 0) <= 0.96
+
+
+def test_a_limit_that_binds_only_between_the_first_points():
+    def wall(x):  # the narrow peak lies between the points of the scouting runs
+        return 1.6 * torch.exp(-(((x[..., 0] - 0.5) / 0.003) ** 2)) - 1.5
+
+    model = make_gp(X, HUMPS, ChanceConstraint(Bounded(wall), (0, 1)))
+    fit_mll(exact_mll(model), num_restarts=2)
+    points = grid(101, 0.49, 0.51)
+    assert 0.945 <= true_probability(model, points, lambda f: f >= wall(points[:, None]), 100_000) <= 0.96
+
+
 def test_a_slack_constraint_costs_nothing():
     result = fit_mll(exact_mll(make_gp(X, SIGMOID, ChanceConstraint(Bounded(-1), (0, 1)))))
     plain = fit_mll(exact_mll(make_gp(X, SIGMOID)))

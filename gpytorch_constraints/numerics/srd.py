@@ -114,7 +114,8 @@ def box_probability(
         return Estimate(mean.sum(-1) + 1, mean.new_zeros(batch_shape, dtype=torch.long))
     if root.numel() == 0:  # a column of zeros changes nothing, and spares the code below its empty cases
         root = torch.nn.functional.pad(root, (0, 1))
-    sides = [(sign, limit) for sign, limit in ((-1, lower), (1, upper)) if limit is not None] or [(1, math.inf)]
+    upper = mean.new_full((), math.inf) if lower is None and upper is None else upper
+    sides = [(sign, limit) for sign, limit in ((-1, lower), (1, upper)) if limit is not None]
     margin = torch.cat([sign * (limit - mean) for sign, limit in sides], -1).view(members, -1)
     # A large batch goes in groups, so that a root that its members share is never copied for them all.
     size = max(1, 4 * entries_at_once(root) // (margin.shape[-1] * root.shape[-1]))

@@ -300,6 +300,37 @@ def test_the_penalty_is_zero_when_safe_and_has_a_gradient_when_hopeless(limits):
     assert chance.probability(model) == 0 and model.mean_module.raw_constant.grad < 0
 
 
+def test_a_learnt_limit_of_a_linear_inequality_is_followed():
+    model, limit = bowl(), torch.tensor(1.8, dtype=F64, requires_grad=True)
+    mean, covariance = ordinary_posterior(model, grid(2))
+    rise = stats.norm(mean.diff().item(), covariance.diff(dim=0).diff(dim=1).sqrt().item())
+    chance = ChanceConstraint(LinearInequality([0, 1], [-1, 1], lower=limit))
+    for _ in range(2):
+        value = chance.probability(model)
+        assert value.item() == pytest.approx(rise.sf(limit.item()))
+        assert torch.autograd.grad(value, limit)[0].item() == pytest.approx(-rise.pdf(limit.item()))
+        limit.data += 0.002
+
+
+def test_training_goes_on_after_inference_mode():
+    model, used, fresh = bowl(), *(ChanceConstraint(Increasing(), (0, 1), level=0.99) for _ in range(2))
+    with torch.inference_mode():
+        used.probability(model), used.step(model)
+    fresh.step(model)
+    gradients = [
+        torch.autograd.grad(chance.probability(model) + chance.penalty(model), model.likelihood.raw_noise)
+        for chance in (used, fresh)
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_nan_parameter_is_named_as_such():
+    model = bowl()
+    model.covar_module.raw_outputscale.data.fill_(math.nan)
+    with pytest.raises(ValueError, match="NaN at its training inputs"):
+        ChanceConstraint(Increasing(), (0, 1)).probability(model)
+
+
 class OrnsteinUhlenbeck(gpytorch.kernels.Kernel):
     def forward(self, x1, x2, **params):
         return torch.exp(-(x1 - x2.mT).abs())
@@ -331,6 +362,7 @@ def test_a_rough_kernel_on_another_input_is_fine():
         (Increasing(), {"domain": (1, 0)}, "lower = 1 above upper = 0"),
         (Increasing(), {"domain": (0, math.inf)}, "NaN or infinite"),
         (Increasing(), {"domain": (0, 1), "level": 95}, "level is 95"),
+        (Increasing(), {"domain": (0, 1), "joint": "no"}, "joint is 'no'"),
         (Increasing(), {"points": []}, "points is empty"),
         (Increasing(1), {"domain": (0, 1)}, "dim=1, but with 1 input"),
         (Increasing(output=1), {"domain": (0, 1)}, "output=1, but with 1 output"),

@@ -62,7 +62,7 @@ def adam(mll, chance, steps=200, rate=0.1, data=()):
 def test_adam_reaches_the_level_and_still_fits(start, level, dtype):
     model = make_gp(X.to(dtype), Y.to(dtype), increasing(level=level), **start)
     adam(exact_mll(model), model.chance_constraint, 300)
-    assert true_probability(model.double(), grid(640), rising, 50_000) >= level - 0.01
+    assert level - 0.01 <= true_probability(model.double(), grid(640), rising, 50_000) <= level + 0.05
     assert (ordinary_posterior(model, X)[0] - Y).std() < 0.08
 
 

@@ -161,3 +161,16 @@ def test_float32_and_determinism():
 def test_bad_input(covariance, options, message):
     with pytest.raises(ValueError, match=message):
         lanczos_root(covariance, **options)
+
+
+def test_a_member_of_high_rank_leaves_the_others_as_they_are_alone():
+    x = grid(330)
+    covariance = torch.stack([torch.exp(-5 * (x[:, None] - x).abs()), rbf(330)])
+    root, alone = lanczos_root(covariance), lanczos_root(covariance[1])
+    assert_close(root @ root.mT, covariance, atol=1e-4, rtol=0)
+    assert_close(root[1], torch.nn.functional.pad(alone, (0, root.shape[-1] - alone.shape[-1])))
+
+
+def test_a_root_too_large_to_hold_is_refused():
+    with pytest.raises(ValueError, match="Ask for a lower rank"):
+        lanczos_root(RootLinearOperator(torch.ones(10**6, 1)), rank=10**4)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import scipy.special
 import torch
+from linear_operator.operators import DiagLinearOperator
 from scipy import integrate, stats
 from support import F64, base_kernel, grid, normal, share_of_draws, uniform
 
@@ -132,6 +133,25 @@ def test_containers_units_and_dtypes():
     assert single.dtype == torch.float32 and single.item() == pytest.approx(expected)
 
 
+def test_columns_numbers_and_operators_mean_what_vectors_and_matrices_do():
+    expected = srd_probability(np.zeros(3), np.eye(3), upper=1)
+    assert expected.item() == pytest.approx(Phi(1) ** 3, abs=1e-3)
+    assert srd_probability(np.zeros((3, 1)), np.eye(3), upper=pd.DataFrame([1, 1, 1])).equal(expected)
+    assert srd_probability(0, DiagLinearOperator(torch.ones(3, dtype=F64)), upper=1).equal(expected)
+    assert srd_probability([0, 0], [1, 2], upper=1).item() == pytest.approx(Phi(0.5))
+    assert srd_probability(np.zeros((0, 3)), np.eye(3), upper=1).shape == (0,)
+
+
+def test_a_batch_taken_in_groups_equals_its_members():
+    mean, root = (normal(25, 1500) / 4).requires_grad_(), normal(1500, 40, seed=1) / 8
+    batch = srd_probability(mean, root, upper=3, num_directions=64)
+    gradient = torch.autograd.grad(batch.sum(), mean)[0]
+    for member in (0, 24):
+        alone = srd_probability(mean[member], root, upper=3, num_directions=64)
+        assert batch[member].item() == pytest.approx(alone.item(), abs=1e-8) and 0.1 < alone < 0.99
+        torch.testing.assert_close(gradient[member], torch.autograd.grad(alone, mean)[0][member])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -142,6 +162,8 @@ def test_containers_units_and_dtypes():
         ({"upper": [1, 2, 3]}, "do not broadcast"),
         ({"lower": [0, 3], "upper": 2}, "lower = 3 above upper = 2 at index 1"),
         ({"num_directions": 0}, "num_directions is 0"),
+        ({"num_directions": 10**12}, "expected at most"),
+        ({"root": np.ones((2, 30_000))}, "30,000 columns"),
         ({"mean": ["a", "b"]}, "mean must be a rectangular array"),
     ],
 )
