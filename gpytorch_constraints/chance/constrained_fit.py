@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import InfeasibleConstraintError
 from ..fitting.objective import BREAKDOWNS
 from ..fitting.result import summarise
-from ..fitting.runs import ROUGH, SCOUTING_ITERATIONS, Fit, Outcome, is_repeating, run
+from ..fitting.runs import ROUGH, SCOUTING_ITERATIONS, Fit, Outcome, is_repeating
 from ..numerics.optimiser import Evaluation, Optimiser, choose
 from ..numerics.sequences import derived_seed
 from . import search
@@ -57,6 +57,7 @@ class ConstrainedFit:
         self._objective, self._starts, self._max_iterations, self._bar = fit
         self._specification, self._tracker = specification, Tracker(specification, search.SKETCHING)
         self._snapshot: Snapshot | None = None
+        self._idle: Tensor | None = None  # the members that a trial step leaves where they are
         self._plans = self._checks = 0
         self.check: Verification | None = None
         self._last_checked = self._starts[0]
@@ -178,7 +179,7 @@ class ConstrainedFit:
                 best = best.replaced(members & passes & (loss < best.loss), found)
                 is_bound = excess < _NEARLY
                 members = members & torch.where(
-                    passes, (excess > -_NEARLY) & (lowest > self._highest), is_bound | (attempt == 0)
+                    passes, (optimiser.multiplier > 0) & (lowest > self._highest), is_bound | (attempt == 0)
                 )
                 if not members.any():
                     break
@@ -197,29 +198,34 @@ class ConstrainedFit:
     ) -> None:
         """Run these members, making a new plan whenever one has outgrown the old. `after_step` may drop some."""
         since = 0
-
-        def keep_plan_fresh() -> None:
-            nonlocal since
-            since += 1
+        optimiser.finished = optimiser.finished | ~members
+        for _ in range(iterations):
+            if optimiser.finished.all():
+                break
+            self._idle = optimiser.finished if len(members) > 1 else None
+            try:
+                optimiser.advance()
+            finally:
+                self._idle = None
+            self._bar.update()
             if after_step is not None:
                 after_step()
-            optimiser.finished = optimiser.finished | ~members
-            plan, snapshot = self._tracker.plan, self._snapshot
-            if plan is None or snapshot is None or (since < 8 and not optimiser.finished.all()):
-                return
-            if (moved := members & (plan.drift(snapshot).view(len(members), -1).amax(-1) > drift)).any():
+            optimiser.finished, since = optimiser.finished | ~members, since + 1
+            if (since >= 8 or optimiser.finished.all()) and (moved := members & (self._drift() > drift)).any():
                 with contextlib.suppress(*_DEAD_ENDS):
                     self._replan(optimiser.x)
                 optimiser.restart(moved)
                 since = 0
 
-        optimiser.finished = optimiser.finished | ~members
-        run(optimiser, iterations, self._bar, keep_plan_fresh)
+    def _drift(self) -> Tensor | float:
+        if self.plan is None or self._snapshot is None:  # every evaluation under this plan has broken down
+            return 0.0
+        return self.plan.drift(self._snapshot).view(self._objective.coordinates.members, -1).amax(-1)
 
     def _evaluate(self, x: Tensor) -> Evaluation:
         def excess() -> Tensor:
             with open_posterior(self._objective.model) as posterior:
-                shortfall, snapshot = self._tracker.shortfall(posterior)
+                shortfall, snapshot = self._tracker.shortfall(posterior, self._idle)
             self._snapshot = snapshot.detach()
             if not self._may_be_rigid:
                 # A linear kernel has no curvature. But a lengthscale so long that the slope vanishes in rounding does
@@ -231,7 +237,7 @@ class ConstrainedFit:
         return self._objective.evaluate(x, excess)
 
     def _replan(self, x: Tensor, *, afresh: bool = False) -> None:
-        self._plans += 1
+        self._plans, self._snapshot = self._plans + 1, None
         with self._objective.settled_at(x), open_posterior(self._objective.model) as posterior:
             self._tracker.replan(posterior, derived_seed(self._specification.seed, 7, self._plans), afresh=afresh)
 

@@ -17,7 +17,7 @@ def score(probability: Tensor, level: float) -> Tensor:
     return ndtri(floor + (ceiling - floor) * probability)
 
 
-def shortfall(plan: Plan, snapshot: Snapshot, specification: Specification, num_directions: int) -> Tensor:
+def shortfall(plan: Plan, snapshot: Snapshot, specification: Specification, num_directions: int | Tensor) -> Tensor:
     """`score(level) - score(p)`, plus a term from the single rows that vanishes once `p > level / 2`."""
     level, log_probability = specification.level, snapshot.margins.log_probability()
     if specification.joint:

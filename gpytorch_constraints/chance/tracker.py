@@ -1,5 +1,6 @@
 """Keeps a plan in step with a changing model."""
 
+import torch
 from torch import Tensor
 
 from . import search
@@ -34,9 +35,13 @@ class Tracker:
         )
         return self.plan
 
-    def shortfall(self, posterior: Posterior) -> tuple[Tensor, Snapshot]:
-        """The differentiable shortfall under the current plan, with what it was computed from."""
+    def shortfall(self, posterior: Posterior, idle: Tensor | None = None) -> tuple[Tensor, Snapshot]:
+        """The differentiable shortfall under the current plan, with what it was computed from.
+
+        Nobody will read the values of the `idle` members, so they get a token estimate.
+        """
         specification = self.specification
         plan = self.usable_plan(posterior) or self.replan(posterior, specification.seed)
         snapshot = plan.snapshot(posterior)
-        return shortfall(plan, snapshot, specification, self.effort.directions), snapshot
+        directions = self.effort.directions if idle is None else torch.where(idle, 1, self.effort.directions)
+        return shortfall(plan, snapshot, specification, directions), snapshot

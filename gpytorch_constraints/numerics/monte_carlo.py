@@ -27,7 +27,8 @@ def count_below(root: Tensor, limit: Tensor, num_samples: int, seed: int) -> Ten
         shape = (min(root.shape[-1], _COMMON_COLUMNS), _DRAWS_AT_ONCE)
         draws = _normals(shape, generator).T[: num_samples - done]
         if sieve is None:
-            count += (largest_excess(walls, as_draws(_widened(draws, root.shape[-1], generator))) <= 0).sum(-1)
+            excess = largest_excess(walls, as_draws(_widened(draws, root.shape[-1], generator)))
+            count += excess.le_(0).sum(-1).long()
         else:
             count += sieve.count(draws, generator)
     return count

@@ -26,13 +26,15 @@ def as_draws(normals: Tensor) -> Tensor:
 def largest_excess(walls: Tensor, draws: Tensor) -> Tensor:
     """`members x draws`: it is positive where a draw breaks some wall."""
     count, entries = walls.shape[1], entries_at_once(walls) // 2
-    size = max(_LEAST_DRAWS, min(len(draws), entries // count))
+    # A product with few rows is slow, so several members go together.
+    size = min(len(draws), max(_LEAST_DRAWS, 2 ** (entries // (count * min(2 * len(walls), 16))).bit_length()))
     excess = walls.new_empty(len(walls), len(draws))
     group = max(1, entries // (count * size))
+    groups = walls.flatten(0, 1).split(group * count)
     for part, columns in zip(draws.split(size), excess.split(size, 1), strict=True):
         part = part.T.contiguous()
-        found = [(own.flatten(0, 1) @ part).view(len(own), count, -1).amax(1) for own in walls.split(group)]
-        columns.copy_(torch.cat(found))
+        for own, largest in zip(groups, columns.split(group), strict=True):
+            torch.amax((own @ part).view(len(largest), count, -1), 1, out=largest)
     return excess
 
 
