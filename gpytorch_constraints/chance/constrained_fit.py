@@ -159,7 +159,7 @@ class ConstrainedFit:
     def _finish(self, x: Tensor, members: Tensor, best: Solution) -> Solution:
         """Converge on fine points, check by Monte Carlo, and shift the target by what the check shows, in turns."""
         self._bar.set_description("constraint, final", refresh=False)
-        self._tracker.effort, self._bias = search.TRAINING, self._first_bias
+        self._tracker.effort, self._bias = search.FINISHING, self._first_bias
         level, to_beat = self._specification.level, best.loss
         # A dead end here means that the run ended at parameters too extreme to evaluate.
         with contextlib.suppress(*_DEAD_ENDS):

@@ -45,6 +45,7 @@ class Known(NamedTuple):
 SKETCHING = Effort(added_rows=0, rounds=0, draws=0, missed_share=1, first=FirstPoints(32, 128), directions=512)
 SCOUTING = Effort(added_rows=64, rounds=2, draws=1024, missed_share=0.1)
 TRAINING = Effort(added_rows=256, rounds=4, draws=4096, missed_share=0.03, first=FirstPoints(32, 256))
+FINISHING = TRAINING._replace(first=design.ALL_FIRST_POINTS)  # a fit's last few steps
 REPORTING = Effort(added_rows=1024, rounds=10, draws=8192, missed_share=0.01, missed_probability=1e-3)
 
 
