@@ -19,6 +19,7 @@ from .requirement import Requirement, Rows, union
 from .smoothness import choose_steps
 
 _REACH = 3.0  # rows this many standard deviations safer than the riskiest one add nothing measurable
+_MANY_ROWS = 400
 _MOST_CANDIDATES = 8192
 _CERTAIN = 4.0  # standard deviations; beyond them a miss is too rare to count
 _NOISE_DRAWS = 256
@@ -94,13 +95,15 @@ def make_plan(
         least, where = margins.log_probability().min(-1)
         current = snapshot.margins.log_probability().amin(-1)
         # A joint constraint needs only the places that the rows overlook; a pointwise one needs the very lowest.
-        additions = where[(least < current * (1.2 if joint else 1.002)) & (least < -1e-6)].flatten()
+        additions = lowest = where[(least < current * (1.2 if joint else 1.002)) & (least < -1e-6)].flatten()
         if joint:
             known = Known(functionals, snapshot, basis)
             exponent, catchers = find_misses(posterior, known, candidate_functionals, margins, effort, round_seed)
             additions = torch.cat([additions, catchers[: max(32, len(rows.family) // 2)]])
         additions = additions[: max(0, most_rows - len(rows.family))]
-        if not len(additions) or attempt == effort.rounds - 1:
+        # Among many rows a round is costly, and a few more rows would barely lower the exponent.
+        is_futile = len(rows.family) > _MANY_ROWS and 8 * len(additions) < len(rows.family) and not len(lowest)
+        if not len(additions) or is_futile or attempt == effort.rounds - 1:
             break
         rows = union(rows, candidates.take(additions))
     return Plan(requirement, rows, steps, basis, exponent, snapshot.signature())
