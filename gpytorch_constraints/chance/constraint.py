@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..evaluation import cacheable
 from ..inputs import as_integer
 from ..numerics.sequences import derived_seed, random_signs
 from ..saving import FORMAT_VERSION, encode, take_entries
@@ -121,6 +122,7 @@ class ChanceConstraint(nn.Module):
         linear = [shape.points.to(points) for shape in specification.shapes if isinstance(shape, LinearInequality)]
         return torch.cat([points, *linear]).to(requirement.dtype).unique(dim=0)
 
+    @cacheable()
     def probability(self, model: Any) -> Tensor:
         """The SRD estimate of the probability that the model's posterior has the shapes, one per batch member.
 
@@ -130,7 +132,7 @@ class ChanceConstraint(nn.Module):
         with open_posterior(model) as posterior:
             # Points, basis and directions are kept for a model that has barely moved, which makes the estimate smooth.
             plan = progress.reporting.usable_plan(posterior)
-            if plan is None or plan.drift(snapshot := plan.snapshot(posterior)) > _REUSE_DRIFT:
+            if plan is None or plan.drift(snapshot := plan.snapshot(posterior)).max() > _REUSE_DRIFT:
                 plan, progress.num_directions = progress.reporting.replan(posterior, self.seed, afresh=True), None
                 snapshot = plan.snapshot(posterior)
         if not self.joint:
@@ -138,16 +140,18 @@ class ChanceConstraint(nn.Module):
         value, progress.num_directions = plan.joint_probability(snapshot, progress.num_directions, self.seed)
         return value.to(posterior.dtype)
 
+    @cacheable()
     def penalty(self, model: Any) -> Tensor:
         """The term to add to a loss per observation, one per batch member. It is zero well above the level.
 
         Between calls to `step` it is a fixed, smooth function of the model's parameters.
         """
         with open_posterior(model) as posterior:
-            shortfall, _, snapshot = self._progress.training.shortfall(posterior)
+            shortfall, snapshot = self._progress.training.shortfall(posterior)
         self._progress.latest = (id(model), shortfall.detach(), snapshot.detach())
         return self._progress.multiplier_for(shortfall).penalty(shortfall).to(posterior.dtype)
 
+    @cacheable()
     @torch.no_grad()
     def step(self, model: Any) -> None:
         """Adapt the penalty's weight, root basis and points to the model. Call it after each optimiser step.
@@ -175,7 +179,7 @@ class ChanceConstraint(nn.Module):
 
         progress.steps += 1
         age, seed = progress.steps - progress.planned_at, derived_seed(self.seed, 5, progress.steps)
-        if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and plan.drift(snapshot) > _REPLAN_DRIFT):
+        if age >= _REPLAN_AFTER[1] or (age >= _REPLAN_AFTER[0] and plan.drift(snapshot).max() > _REPLAN_DRIFT):
             with open_posterior(model) as posterior:
                 progress.training.replan(posterior, seed)
             progress.planned_at = progress.steps
@@ -198,8 +202,7 @@ class ChanceConstraint(nn.Module):
         num_samples = as_integer(num_samples, "num_samples", 1)
         seed = self.seed if seed is None else as_integer(seed, "seed")
         with open_posterior(model) as posterior:
-            plan = Tracker(self._specification, search.TRAINING).replan(posterior, derived_seed(seed, 6))
-            return verification.verify(posterior, plan, joint=self.joint, num_samples=num_samples, seed=seed)
+            return verification.verify_afresh(posterior, self._specification, num_samples, seed)
 
     def extra_repr(self) -> str:
         return f"{list(self.shape_constraints)}, level={self.level}, joint={self.joint}"
