@@ -110,4 +110,4 @@ def outcome_units(model: Any) -> tuple[Tensor, Tensor] | None:
 
 def outputs_in_batch(model: Any) -> bool:
     """Whether the last batch dimension counts outputs, as in a multi-output `SingleTaskGP`."""
-    return hasattr(model, "_aug_batch_shape") and model.num_outputs > 1
+    return isinstance(model, gpytorch.models.ExactGP) and hasattr(model, "_aug_batch_shape") and model.num_outputs > 1

@@ -176,10 +176,7 @@ def corrections(device):
 
     def run():
         shifted, noisy = correct_mean(model, positive), model.likelihood(correct_posterior(model, rising)(x))
-        return [
-            part / 4
-            for part in (shifted(x).mean, noisy.mean, noisy.stddev, loaded(x).sample(torch.Size([2000])).mean(0))
-        ]
+        return [part / 4 for part in (shifted(x).mean, noisy.mean, noisy.stddev, loaded(x).sample((2000,)).mean(0))]
 
     return run
 

@@ -56,6 +56,10 @@ class _Generator(torch.Generator):
     def __init__(self, device="cpu"):
         pass
 
+    @property
+    def device(self):
+        return DEVICE if self.on_device else torch.device("cpu")
+
 
 class SimulatedCuda(TorchFunctionMode):
     def __init__(self):

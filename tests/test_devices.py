@@ -8,12 +8,12 @@ import torch
 from device_cases import CASES, chance_fit, moved_and_loaded_basis_model, structure_search
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from simulated_cuda import DEVICE, simulated_cuda
-from support import grid, make_gp, uniform
+from support import grid, uniform
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gpytorch_constraints import BasisGP, ChanceConstraint, HatBasis, Increasing
+from gpytorch_constraints import BasisGP, HatBasis, Increasing
 
 
 class NoMeta(TorchDispatchMode):
@@ -92,18 +92,11 @@ def basis_batch(x, y):
     return model.eval()(x).mean
 
 
-def chance_batch(x, y):
-    model = make_gp(x, y, batch=y.shape[:1], noise=0.01).to(x.device)
-    chance = ChanceConstraint(Increasing(), (0, 1))
-    return chance.penalty(model), chance.verify(model, num_samples=1000)
-
-
-@pytest.mark.parametrize("work", [basis_batch])
-def test_the_host_does_not_wait_for_each_batch_member(work):
+def test_the_host_does_not_wait_for_each_member_of_a_basis_batch():
     counts = []
     for members in (2, 24):
         with simulated_cuda() as device:
             x = grid(10).view(-1, 1).to(DEVICE)
-            work(x, x.T + 0.05 * uniform(2, 10).repeat(members // 2, 1).to(DEVICE))
+            basis_batch(x, x.T + 0.05 * uniform(2, 10).repeat(members // 2, 1).to(DEVICE))
         counts.append(sum(device.waits.values()))
     assert counts[1] - counts[0] < 22

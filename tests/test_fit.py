@@ -30,11 +30,13 @@ from support import (
 from torch.testing import assert_close
 
 from gpytorch_constraints import (
+    BasisGP,
     Bounded,
     ChanceConstrainedMLL,
     ChanceConstraint,
     Convex,
     Decreasing,
+    HatBasis,
     Increasing,
     InfeasibleConstraintError,
     LinearInverseGP,
@@ -105,6 +107,10 @@ def test_the_report_matches_gpytorch_s_own_numbers():
     assert f"{result.probability:.4g}" in str(result) and "cost in nats" in str(result)
 
 
+needs_custom_fit = pytest.mark.skipif("custom_fit" not in fit_gpytorch_mll.__doc__, reason="this BoTorch has no hook")
+
+
+@needs_custom_fit
 def test_botorch_s_fit_meets_the_level_of_a_constrained_model():
     model = make_gp(X, HUMPS, ChanceConstraint(Bounded(0), points=grid(11)))
     mll = exact_mll(model)
@@ -112,6 +118,7 @@ def test_botorch_s_fit_meets_the_level_of_a_constrained_model():
     assert 0.945 <= true_probability(model, grid(11), lambda f: f >= 0) <= 0.96
 
 
+@needs_custom_fit
 def test_botorch_s_fit_meets_the_level_of_a_wrapper_and_is_otherwise_unchanged():
     model, untouched = (SingleTaskGP(X[:, None], HUMPS[:, None]) for _ in range(2))
     wrapped = ChanceConstrainedMLL(exact_mll(model), ChanceConstraint(Bounded(0), points=grid(11)))
@@ -321,3 +328,12 @@ def test_an_inverse_problem_is_scored_on_its_observations(constrained):
     result = fit_mll(mll, num_restarts=1, progress=False)
     assert result.training_error.item() == pytest.approx((operator @ model(x).mean - y).square().mean().sqrt().item())
     assert not constrained or result.probability >= 0.95
+
+
+def test_a_basis_model_takes_a_chance_constraint_only_while_it_is_gaussian():
+    basis, chance = HatBasis.uniform((0, 1), 8), ChanceConstraint(Bounded(0), points=[0.0])
+    plain = BasisGP(X, SIGMOID, basis)
+    posterior = plain.unconstrained_posterior([0.0])
+    assert_close(chance.probability(plain), torch.special.ndtr(posterior.mean / posterior.stddev)[0], atol=1e-3, rtol=0)
+    with pytest.raises(ValueError, match="shapes of its own"):
+        chance.probability(BasisGP(X, SIGMOID, basis, Increasing()))

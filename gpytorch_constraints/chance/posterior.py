@@ -54,6 +54,11 @@ class DerivedGP(gpytorch.Module):
 def describe(model: Any) -> Description:
     if isinstance(model, DerivedGP):
         return describe(model.model)
+    if hasattr(model, "prior_at_knots") and model.shape_constraints:
+        raise ValueError(
+            f"model is a {type(model).__name__} with shapes of its own, so its posterior is not Gaussian; a chance "
+            "constraint needs one that is. Add these shapes to the model's own, or build it without any."
+        )
     if isinstance(model, ExactGP):
         if model.train_inputs is None or model.train_targets is None:
             raise ValueError("The model has no training data; call set_train_data before constraining it.")

@@ -188,6 +188,10 @@ class ExactNormal(MultivariateNormal):
     def variance(self) -> Tensor:
         return self.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1).clamp_min(0).expand(self.loc.shape)
 
+    def rsample(self, sample_shape: Any = (), base_samples: Tensor | None = None) -> Tensor:
+        """A tuple serves as the shape, as in torch's own distributions."""
+        return super().rsample(torch.Size(sample_shape), base_samples)
+
     def log_prob(self, value: Tensor) -> Tensor:
         covariance = self.lazy_covariance_matrix
         with exact_algebra():
