@@ -2,7 +2,8 @@
 
 import torch
 
-from .dense import WELL_POSED, Dense
+from .arrays import WELL_POSED, checked_cholesky
+from .dense import Dense
 from .system import Point, Problem
 
 
@@ -26,7 +27,7 @@ def solve_with_qpth(problem: Problem) -> Point:
     # variable t, which stays at 0, is added, and each unusable row becomes t <= 1, as does one more row.
     pad = torch.nn.functional.pad
     used = limit.isfinite() & ~equal & C.any(-1)
-    ridge = 1e-7 * ~problem.system.definite_factor(WELL_POSED)[1].unsqueeze(-1)
+    ridge = 1e-7 * (checked_cholesky(Q)[1] <= WELL_POSED).unsqueeze(-1)
     Q, linear = pad(Q, (0, 1, 0, 1)), pad(linear, (0, 1))
     Q.diagonal(dim1=-2, dim2=-1).add_(pad(ridge.expand_as(linear[:, 1:]), (0, 1), value=1.0))
     G = pad(torch.cat([C * used.unsqueeze(-1), ~used.unsqueeze(-1)], -1)[:, ~equal], (0, 0, 0, 1))

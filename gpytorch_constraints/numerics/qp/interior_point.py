@@ -6,30 +6,29 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .system import Point, Problem, largest
+from .arrays import largest
+from .optimality import regularisation
+from .system import Point, Problem
 
-# How much doubt about the active set may remain when a point is offered for polishing.
-_STAGES = (1e-5, 1e-7, 1e-9, 1e-11)
-_MAX_ITERATIONS = 150
+_MAX_ITERATIONS = 200
 _PATIENCE = 15
+PROVED = 1e-10
 
 
 class Style(NamedTuple):
+    """A way to run the method."""
+
     distance: float  # the least distance of the start from the boundary
-    least_ridge: float
-    most_ridge: float
-    careful: bool = True
-    whiten: bool = False  # it serves an ill-conditioned Q, and misleads where Q hardly matters
-    refinements: int = 0  # at most, of each Newton step; they help a GP's problems, and harm nearly linear ones
+    rounding: float  # the regularisation, relative to each entry's own terms; with 0, it is coarse and steps are cheap
+    whiten: bool  # it serves an ill-conditioned Q, and misleads where Q hardly matters
+    stages: tuple[float, ...]  # how much doubt about the active set may remain when a point is offered for polishing
 
 
-# From the quickest to the surest. The first is for dense problems only: Woodbury's identity is too unstable for it.
-STYLES = (
-    Style(1e-6, 1e-12, 1e-8, careful=False, whiten=True),
-    Style(10.0, 1e-14, 1e-14, whiten=True, refinements=5),
-    Style(1.0, 1e-14, 1e-14),
-    Style(1e3, 1e-16, 1e-16),
-)
+_TO_THE_END = (1e-6, 1e-9, 1e-12, 1e-15, 1e-18, 1e-24)
+QUICK = Style(1e-6, 0.0, True, (1e-5, 1e-7))
+CURVED = Style(10.0, 3e-14, True, (1e-5, 1e-7, 1e-9, 1e-11, 1e-14))
+NEAR = Style(1e-2, 3e-13, False, _TO_THE_END)
+FAR = Style(1.0, 3e-14, False, _TO_THE_END)
 
 
 class InteriorPoint:
@@ -42,6 +41,7 @@ class InteriorPoint:
 
     def __init__(self, problem: Problem, style: Style) -> None:
         self._problem, self._style = problem, style
+        self._sizes = problem.system.map(abs) if style.rounding else None
         self._used = problem.limit.isfinite()
         self._inequality = self._used & ~problem.equal
         self._limit = problem.limit.where(self._used, 0.0)
@@ -51,11 +51,12 @@ class InteriorPoint:
     def __iter__(self) -> Iterator[Point]:
         system, linear, _, equal = self._problem
         z, slack, y = self._start()
-        active, iterations = equal.expand_as(y), 0
-        for target in _STAGES:
+        active, iterations, offered = equal.expand_as(y), 0, -1
+        budget = _MAX_ITERATIONS if self._style.rounding else _MAX_ITERATIONS // 5
+        for target in self._style.stages:
             running = torch.ones_like(self._count, dtype=torch.bool)
             best, waited = torch.full_like(self.infeasible, torch.inf), torch.zeros_like(self._count)
-            while iterations < _MAX_ITERATIONS:
+            while iterations < budget:
                 curvature, reaction, values = system.hessian(z), system.rows_transposed(y), system.rows(z)
                 force = -(curvature + linear + reaction)
                 gap = (self._limit - values - slack * self._inequality) * self._used
@@ -68,18 +69,21 @@ class InteriorPoint:
                 progress = mean.maximum(residual)
                 waited, best = (waited + 1) * ~(progress < 0.9 * best), best.fmin(progress)
                 running &= (doubt > target) | (residual > max(1e-4 * target, 1e-12))
-                running &= (waited < _PATIENCE) & (self.infeasible.minimum(self.unbounded) > 1e-10)
-                if not running.any():
+                running &= (waited < _PATIENCE) & (self.infeasible.minimum(self.unbounded) > PROVED)
+                go_on, suspect = torch.stack([running.any(), (residual > 1e-9).any()]).tolist()
+                if not go_on:
                     break
                 iterations += 1
-                dz, ds, dy = self._step(slack, y, force, gap, mean)
+                dz, ds, dy = self._step(z, slack, y, force, gap, mean)
                 running &= (dz.sum(-1, keepdim=True) + dy.sum(-1, keepdim=True)).isfinite()
-                if iterations > 8 and (residual > 1e-9).any():
+                if iterations > 8 and suspect:
                     self._look_for_proofs(dz, dy)
                 # Tapia's indicator: the slack of an active row shrinks faster than its multiplier, at any scale.
                 active = torch.where(running, equal | (self._inequality & (ds / slack < dy / y)), active)
                 z, slack, y = (torch.where(running, a + da, a) for a, da in ((z, dz), (slack, ds), (y, dy)))
-            yield Point(z, y, active)
+            if iterations > offered:
+                yield Point(z, y, active)
+            offered = iterations
 
     def _mean(self, products: Tensor) -> Tensor:
         return (products * self._inequality).sum(-1, keepdim=True) / self._count
@@ -95,35 +99,42 @@ class InteriorPoint:
         slack = (slack.clamp_min(0) + shift).where(self._inequality, 1.0)
         return z, slack, shift.square() / slack * self._inequality
 
-    def _step(
-        self, slack: Tensor, y: Tensor, force: Tensor, gap: Tensor, mean: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        system, inequality = self._problem.system, self._inequality
-        ridge = (mean / 100).clamp(self._style.least_ridge, self._style.most_ridge)
-        positive = y.where(inequality, 1.0)
-        weights = self._used / (
-            slack / positive * inequality + ridge.where(inequality, ridge.clamp_min(100 * self._style.least_ridge))
-        )
-        solve = system.newton(weights, ridge, self._style.careful)
+    def _regularisation(self, z: Tensor, y: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+        """The curvature added to the variables, and the give added to the rows."""
+        if self._sizes is None:
+            ridge = (mean / 100).clamp(1e-12, 1e-8)
+            return ridge, ridge.where(self._inequality, ridge.clamp_min(1e-10))
+        ridge, softness = regularisation(self._problem, self._sizes, z, y, self._style.rounding)
+        return ridge.clamp_max(1e-8), softness.clamp_max(1e-8)
 
-        def direction(wanted: Tensor, refinements: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _step(
+        self, z: Tensor, slack: Tensor, y: Tensor, force: Tensor, gap: Tensor, mean: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        system, inequality, careful = self._problem.system, self._inequality, self._sizes is not None
+        positive = y.where(inequality, 1.0)
+        ridge, softness = self._regularisation(z, y, mean)
+        softness = softness + slack / positive * inequality
+        solve = system.newton(self._used / softness, ridge, careful)
+
+        def direction(wanted: Tensor, refine: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
             """Newton's step towards changing each `slack * y` by `wanted`, and how far it stays positive."""
             shifted = gap - wanted / positive * inequality
             dz, dy = solve(force, shifted)
-            for _ in range(refinements):
+            if refine:
                 left = force - system.hessian(dz) - ridge * dz - system.rows_transposed(dy)
-                if not (largest(left) > 1e-2 * largest(force).maximum(mean).clamp_min(1e-15)).any():
-                    break
-                more_z, more_y = solve(left, torch.zeros_like(gap))
+                more_z, more_y = solve(left, shifted - system.rows(dz) + softness * dy)
                 dz, dy = dz + more_z, dy + more_y
             ds = (wanted - slack * dy) / positive * inequality
             shrinkage = (-torch.minimum(ds / slack, dy / positive * inequality)).amax(-1, keepdim=True)
             return dz, ds, dy, 1 / shrinkage.clamp_min(1e-30)
 
-        _, ds, dy, length = direction(-slack * y, 0)
+        _, ds, dy, length = direction(-slack * y, False)
         length = length.clamp_max(1)
-        centring = (self._mean((slack + length * ds) * (y + length * dy)) / mean.clamp_min(1e-300)) ** 3
-        dz, ds, dy, length = direction(centring.clamp(1e-6, 1) * mean - slack * y - ds * dy, self._style.refinements)
+        predicted = self._mean((slack + length * ds) * (y + length * dy))
+        centring = ((predicted / mean.clamp_min(1e-300)) ** 3).clamp(1e-6, 1)
+        if careful:  # where there is no interior, z and y stay bounded only if the residuals fall in step with the mean
+            force, gap = (residual * (1 - centring).clamp_min(0.1) for residual in (force, gap))
+        dz, ds, dy, length = direction(centring * mean - slack * y - ds * dy, careful)
         length = (0.995 * length).clamp_max(1)
         return length * dz, length * ds, length * dy
 

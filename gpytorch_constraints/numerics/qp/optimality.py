@@ -1,53 +1,81 @@
 """The optimality (KKT) conditions: how well a point meets them, and solving them on an active set."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from .dense import Dense, Factored, RangeSpaceSolver
-from .scaling import balance
-from .system import ActiveSolver, Point, Problem, System, largest
+from .arrays import Array, dot, largest, namespace, once_if_shared
+from .system import Newton, Point, Problem, System
 
 EXACT = 1e-13  # an error that is rounding
 ACCEPTABLE = 1e-9
 INDEPENDENT = 1e-11  # the least relative singular value of independent rows
-_SLACK_ALLOWANCE = 10  # rows may be off by this many times the error
+_SLACK_ALLOWANCE, _GAP_ALLOWANCE = 10, 1000  # rows and the objective may be off by this many times the error
+_FLOOR = 1e-4  # an entry is measured against no less than this share of the largest of its kind
 
 
-def assess(problem: Problem, z: Tensor, multipliers: Tensor, least_size: Tensor | float = 0.0) -> tuple[Tensor, Point]:
+def assess(problem: Problem, z: Array, multipliers: Array, least_size: float = 0.0) -> tuple[Array, Point]:
     """Each member's largest residual, relative to the terms that cancel in it, and the point with its active set.
 
-    Multipliers that are negative, or on rows with slack, are dropped, and so show up as a residual force.
+    Multipliers that are negative, or on rows with slack, are dropped, and so show up as a residual force. The error of
+    a point that is not finite is NaN.
     """
     system, linear, limit, equal = problem
-    sizes, reach = system.map(torch.abs), z.abs()
-    reach = reach.add(largest(reach), alpha=1e-4).add_(least_size)
-    excess = (system.rows(z) - limit) / (sizes.rows(reach) + limit.abs()).mul_(_SLACK_ALLOWANCE).add_(1e-300)
-    excess = excess.nan_to_num_(-1.0)  # where the limit is infinite
+    xp, sizes, reach, slope = namespace(z), system.map(lambda part: once_if_shared(abs, part)), abs(z), abs(linear)
+    reach += _FLOOR * largest(reach) + least_size
+    used = limit < math.inf
+    limit = xp.where(used, limit, 0.0)
+    overshoot = system.rows(z) - limit
+    excess = xp.where(used, overshoot / (_SLACK_ALLOWANCE * (sizes.rows(reach) + abs(limit)) + 1e-300), -1.0)
     bound = equal | ((multipliers > 0) & (excess > -ACCEPTABLE))
-    multipliers = multipliers.where(bound, 0.0)
-    pull = linear.abs() + sizes.rows_transposed(multipliers.abs())
-    terms = sizes.hessian(reach) + pull
+    multipliers = xp.where(bound, multipliers, 0.0)
+
+    bend, bend_terms, pull = system.hessian(z), sizes.hessian(reach), slope + sizes.rows_transposed(abs(multipliers))
+    force, terms = bend + linear + system.rows_transposed(multipliers), bend_terms + pull
     # Far out along a direction without curvature, the rounding in Q z would excuse any residual, and hide that the
     # problem is unbounded. So the residual must also be small beside the other forces, unless p is zero.
-    ceiling = 1e6 * largest(pull).where(linear.any(-1, keepdim=True), torch.inf)
-    terms = terms.add(largest(terms), alpha=1e-4).add_(1e-300).minimum(ceiling)
-    force = (system.hessian(z) + linear + system.rows_transposed(multipliers)) / terms
-    error = largest(torch.cat([force, excess.where(bound, excess.relu())], -1)).squeeze(-1)
-    return error.nan_to_num_(torch.inf), Point(z, multipliers, bound | (excess > -EXACT))
+    ceiling = xp.where(largest(slope) > 0, 1e6 * largest(pull), math.inf)
+    terms = xp.minimum(terms + (_FLOOR * largest(terms) + 1e-300), ceiling)
+    # Where there is no interior, huge multipliers that cancel would excuse any residual too. The duality gap shows it.
+    objective = abs(dot(z, bend)) + abs(dot(z, linear)) + _FLOOR * dot(reach, bend_terms + slope)
+    gap = abs(dot(z, force)) + abs(dot(multipliers, overshoot))
+    gap /= xp.where(objective > 0, _GAP_ALLOWANCE * objective, math.inf)
+
+    error = largest(xp.concatenate([force / terms, excess * (bound | (excess > 0)), gap], -1))
+    return error[:, 0], Point(z, multipliers, bound | (excess > -EXACT))
 
 
-def polish(problem: Problem, point: Point, rounds: int, precision: float) -> Iterator[Point]:
-    """Solve the conditions on the active set, then correct the set, in turns. The problem should be normalised."""
+def regularisation(problem: Problem, sizes: System, z: Tensor, y: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """A ridge for each variable and a softness for each row, worth `share` of the terms in that entry's condition.
+
+    So rounding in a residual cannot move a point far along a direction that the conditions leave free, however its
+    entries differ in size, and a true residual is hardly resisted. `sizes` is the system's absolute value.
+    """
+    z, y = (part.abs() + (1e-7 * largest(part) + 1e-12) for part in (z, y))
+    forces = sizes.hessian(z) + problem.linear.abs() + sizes.rows_transposed(y)
+    lengths = sizes.rows(z) + problem.limit.nan_to_num(0.0, 0.0).abs()
+    return share * (forces / z + 1e-20), share * (lengths / y + 1e-20)
+
+
+def polish(problem: Problem, point: Point, rounds: int, precision: float | None) -> Iterator[Point]:
+    """Solve the conditions on the active set, then correct the set, in turns. The problem should be normalised.
+
+    Rows that are dependent to `precision` are found and left out. With None, a trace of regularisation copes with them.
+    """
     system, linear, limit, equal = problem
     z, y, active = point
     previous: Tensor | float = torch.inf
+    ridge, softness = regularisation(problem, system.map(abs), z, y, 1e-12)
     for _ in range(rounds):
-        solver = system.on_active(active, precision)
-        z, y = _refine(system, solver, -linear, limit.where(active, 0.0), active, z, y * active)
+        if precision is None:
+            solve = system.newton(active / softness, ridge, True)
+        else:
+            solve = system.on_active(active, precision).solve
+        z, y = refine(system, solve, -linear, limit.where(active, 0.0), active, z, y * active)
         yield Point(z, y, active)
-        broken = system.rows(z) - limit > precision / 100 * largest(z)
+        broken = system.rows(z) - limit > (precision or INDEPENDENT) / 100 * largest(z)
         corrected = (active & (y >= 0)) | broken | equal
         changes = (corrected != active).sum(-1)
         if not ((changes > 0) & (changes <= previous)).any():  # settled, or straying
@@ -55,43 +83,16 @@ def polish(problem: Problem, point: Point, rounds: int, precision: float) -> Ite
         active, previous = corrected, changes
 
 
-def _refine(
-    system: System, solver: ActiveSolver, force: Tensor, gap: Tensor, active: Tensor, z: Tensor, y: Tensor
+def refine(
+    system: System, solve: Newton, force: Tensor, gap: Tensor, active: Tensor, z: Tensor, y: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Iterative refinement. Corrections are shortest, so dependent rows keep the signs of the multipliers given."""
     previous = torch.inf
     for _ in range(8):
-        dz, dy = solver.solve(force - system.hessian(z) - system.rows_transposed(y), (gap - system.rows(z)) * active)
+        dz, dy = solve(force - system.hessian(z) - system.rows_transposed(y), (gap - system.rows(z)) * active)
         z, y = z + dz, y + dy
         change = float((largest(dz) / largest(z)).nan_to_num(0.0, 0.0).max())
         if change < 1e-13 or change > previous / 2:
             break
         previous = change
     return z, y
-
-
-def sensitivities(
-    system: System, factored: Factored | None, point: Point, upstream: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The adjoint `(z, y)` for the gradient `upstream`, and the point's own multipliers. Both have the least norm."""
-    if not isinstance(system, Dense):
-        return _sturdy_sensitivities(system, point, upstream)
-    quick = RangeSpaceSolver(system, factored or system.factored(), point.active)
-    found = (*quick.adjoint(upstream), point.multipliers)
-    if quick.usable.all():
-        return found
-    rest = ~quick.usable
-    others = _sturdy_sensitivities(
-        system.map(lambda part: part[rest]), Point(*(part[rest] for part in point)), upstream[rest]
-    )
-    z, y, multipliers = (part.index_put((rest,), other) for part, other in zip(found, others, strict=True))
-    return z, y, multipliers
-
-
-def _sturdy_sensitivities(system: System, point: Point, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    columns, rows, curvature = balance(system, upstream, 4)
-    objective = torch.where(curvature > 0, 1 / curvature, 1.0)
-    system, units, zero = system.scaled(columns, rows, objective), rows / objective, torch.zeros_like(rows)
-    solver = system.on_active(point.active, INDEPENDENT)
-    z, y = _refine(system, solver, upstream * columns * objective, zero, point.active, torch.zeros_like(upstream), zero)
-    return z * columns, solver.shortest(y, units) * units, solver.shortest(point.multipliers / units, units) * units

@@ -3,14 +3,16 @@
 daqp is not trusted: its answers are assessed like any other. Where it fails, they are NaN.
 """
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .dense import Factored
-from .system import Problem, times
+from .active_set import Factored
+from .arrays import Array, like, namespace, solve_lower, times, to_numpy, to_torch
+from .system import Problem
 
 _ACTIVE, _EQUALITY, _INFEASIBLE = np.intc(1), np.intc(5), -1  # daqp's codes
 _NO_LIMIT = 1e30
@@ -27,25 +29,26 @@ class Polyhedra:
         steps: How many steps daqp has taken on them.
     """
 
-    def __init__(self, rows: Tensor, limit: Tensor, equal: Tensor) -> None:
-        self._rows, self._equal = np.ascontiguousarray(rows.numpy()), equal.numpy()
-        self._upper = np.minimum(limit.numpy(), _NO_LIMIT, order="C")
+    def __init__(self, rows: Array, limit: Array, equal: Array) -> None:
+        self._rows, self._equal = to_numpy(rows), to_numpy(equal)
+        self._upper = np.minimum(to_numpy(limit), _NO_LIMIT, order="C")
         self._lower = np.where(self._equal, self._upper, -_NO_LIMIT)
         self._identity, self.steps = np.eye(rows.shape[-1]), 0
 
-    def nearest(self, centres: Tensor, guess: Tensor | None = None, workers: int = 1) -> tuple[Tensor, Tensor]:
+    def nearest(self, centres: Array, guess: Tensor | None = None, workers: int = 1) -> tuple[Array, Array]:
         """The nearest points and their multipliers. `guess` marks independent rows that are likely to be active."""
         import daqp  # here, so that work on a GPU does not need it
 
-        linear = np.negative(centres.numpy(), order="C")
+        linear = np.negative(to_numpy(centres), order="C")
         points, multipliers = np.full(linear.shape, np.nan), np.zeros(self._upper.shape)
         flags = np.zeros(multipliers.shape, np.intc) if guess is None else guess.numpy() * _ACTIVE
         flags |= self._equal * _EQUALITY
         budget = _step_budget(linear.shape[-1])
 
         def solve(members: np.ndarray) -> None:
-            for i in members:
-                data = self._identity, linear[i], self._rows[i], self._upper[i], self._lower[i], flags[i]
+            for i in members.tolist():
+                rows = np.ascontiguousarray(self._rows[i])
+                data = self._identity, linear[i], rows, self._upper[i], self._lower[i], flags[i]
                 found, _, status, info = daqp.solve(*data, primal_tol=_TOLERANCE, eps_prox=0, iter_limit=budget)
                 if status == _INFEASIBLE:  # far from the centre, rounding can make opposite rows seem to contradict
                     loose = max(1e-9, _TOLERANCE * abs(linear[i]).max())
@@ -54,13 +57,13 @@ class Polyhedra:
                     points[i], multipliers[i] = found, info["lam"]
                     self.steps += info["iterations"]
 
-        posed = np.flatnonzero(np.isfinite(linear[:, 0]))
+        (posed,) = np.isfinite(linear[:, 0]).nonzero()
         if workers > 1:  # daqp releases the interpreter lock
             with ThreadPoolExecutor(workers) as pool:
                 list(pool.map(solve, np.array_split(posed, workers)))
         else:
             solve(posed)
-        return torch.from_numpy(points), torch.from_numpy(multipliers)
+        return like(centres, points), like(centres, multipliers)
 
 
 def _step_budget(size: int) -> int:
@@ -68,21 +71,21 @@ def _step_budget(size: int) -> int:
     return 500 + 3 * size
 
 
-def solve_by_projection(problem: Problem, factored: Factored) -> tuple[Tensor, Tensor]:
+def solve_by_projection(problem: Problem, factored: Factored) -> tuple[Array, Array]:
     """The solutions and multipliers of a dense problem."""
     _, linear, limit, equal = problem
-    factor, failed, rows = factored
-    centres = torch.linalg.solve_triangular(factor, -linear.unsqueeze(-1), upper=False).squeeze(-1)
-    if failed.any():
-        centres[failed > 0] = torch.nan
-    if rows[0].numel() < _MANY_ENTRIES:
-        workers = min(torch.get_num_threads(), len(rows), rows.numel() // _ENTRIES_PER_THREAD)
+    factor, pivot, rows = factored
+    centres = namespace(linear).where(pivot[:, None] > 0, solve_lower(factor, -linear), math.nan)
+    members, entries = len(rows), math.prod(rows.shape[1:])
+    if entries < _MANY_ENTRIES:
+        workers = min(torch.get_num_threads(), members, members * entries // _ENTRIES_PER_THREAD)
         u, multipliers = Polyhedra(rows, limit, equal).nearest(centres, workers=workers)
     else:
-        found = [_by_generating_rows(*member, equal) for member in zip(rows, limit - times(rows, centres), strict=True)]
-        steps, multipliers = map(torch.stack, zip(*found, strict=True))
+        shifted = zip(to_torch(rows), to_torch(limit - times(rows, centres)), strict=True)
+        found = [_by_generating_rows(*member, to_torch(equal)) for member in shifted]
+        steps, multipliers = (like(rows, torch.stack(parts)) for parts in zip(*found, strict=True))
         u = centres + steps
-    return torch.linalg.solve_triangular(factor.mT, u.unsqueeze(-1), upper=True).squeeze(-1), multipliers
+    return solve_lower(factor, u, transpose=True), multipliers
 
 
 def _by_generating_rows(rows: Tensor, limit: Tensor, equal: Tensor) -> tuple[Tensor, Tensor]:

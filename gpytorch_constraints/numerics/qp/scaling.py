@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .system import Point, Problem, System, largest
+from .arrays import largest
+from .system import Point, Problem, System
 
+_PASSES = 4
 _NO_LIMIT = 1e19  # in units of the solution; modelling tools write 1e20 for infinity
 
 
@@ -27,13 +29,13 @@ class Scaled(NamedTuple):
         return Point(point.z / self.columns, point.multipliers / self.units, point.active)
 
 
-def balance(system: System, like: Tensor, passes: int, only_flat: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+def balance(system: System, like: Tensor, only_flat: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     """Ruiz's column scales, the scales that then give rows of unit length, and Q's largest diagonal entry.
 
     With `only_flat`, variables that have curvature keep their scale, as they should once whitened.
     """
     squares, diagonal, columns = system.map(torch.square), system.diagonal().abs(), torch.ones_like(like)
-    for remaining in range(passes, -1, -1):
+    for remaining in range(_PASSES, -1, -1):
         rows, curvature = _inverse(squares.rows(columns)), diagonal * columns
         if remaining:
             mass = (curvature * _inverse(largest(curvature))).square() + columns * squares.rows_transposed(rows)
@@ -41,9 +43,9 @@ def balance(system: System, like: Tensor, passes: int, only_flat: bool = False) 
     return columns.sqrt(), rows.sqrt(), largest(curvature)
 
 
-def normalised(problem: Problem, passes: int, only_flat: bool = False) -> Scaled:
+def normalised(problem: Problem, only_flat: bool = False) -> Scaled:
     """Balance the matrices, then choose units in which the solution and the objective are of order one."""
-    columns, rows, curvature = balance(problem.system, problem.linear, passes, only_flat)
+    columns, rows, curvature = balance(problem.system, problem.linear, only_flat)
     limit, slope = problem.limit * rows, largest(problem.linear * columns)
     limit = limit.where((limit < _NO_LIMIT) | problem.equal, torch.inf)
     # The solution is at least as far out as the limits that 0 breaks, and about as far as the others let it go.

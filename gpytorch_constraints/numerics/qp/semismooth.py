@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .dense import packed_rows
+from .active_set import packed_rows
+from .arrays import DEFINITE, checked_cholesky, cholesky_solve, sturdy_cholesky
 from .projection import Polyhedra
 from .structured import Structured, lower_gram
-from .system import Problem, cholesky_solve, sturdy_cholesky
+from .system import Problem
 
 # A step has a fixed cost, and each projection costs the share of the variables that active rows hold. By the end of
 # the budget the interior-point method would have finished, so it takes over.
@@ -25,7 +26,7 @@ _ROUNDING = 2e-15
 
 
 def separates(system: Structured) -> bool:
-    return not system.coupling.shape[-2] and bool(system.blocks.definite_factor()[1].all())
+    return not system.coupling.shape[-2] and bool((checked_cholesky(system.blocks.Q)[1] > DEFINITE).all())
 
 
 def solve_by_blocks(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -10,18 +11,25 @@ import torch
 from torch import Tensor
 
 from ...errors import ConvergenceError, InfeasibleConstraintError
+from .active_set import Factored
+from .arrays import largest, like, to_torch
 from .backends import solve_with_qpth
-from .dense import Dense, Factored
-from .interior_point import STYLES, InteriorPoint, Style
+from .dense import Dense
+from .interior_point import CURVED, FAR, NEAR, PROVED, QUICK, InteriorPoint, Style
 from .optimality import ACCEPTABLE, EXACT, INDEPENDENT, assess, polish
 from .projection import solve_by_projection
 from .scaling import Scaled, normalised
 from .semismooth import separates, solve_by_blocks
+from .sparse import Sparse, is_sparse
 from .structured import Structured
-from .system import Point, Problem, largest
+from .system import Point, Problem
 
 _POLISH_ROUNDS = 6
-_PROOF = 1e-6
+_LIKELY = 1e-6  # short of a proof, but the best explanation of a failure
+# From these numbers of variables on, sparse factors beat dense ones, and then daqp.
+_SPARSE_BEATS_DENSE, _SPARSE_BEATS_DAQP = 150, 500
+
+_Method = Callable[[Tensor, Problem], Iterable[Point]]
 
 
 def solve(problem: Problem, solver: str, eps: float, batch_shape: torch.Size) -> tuple[Point, Factored | None]:
@@ -29,72 +37,114 @@ def solve(problem: Problem, solver: str, eps: float, batch_shape: torch.Size) ->
 
     `eps` is the precision of the user's Q, and `batch_shape` serves to name a member in an error.
     """
-    system, linear, limit, equal = problem
-    with_daqp, factored = solver == "auto" and linear.is_cpu, None
-    if with_daqp and isinstance(system, Dense):
-        factored = system.factored()
-        error, point = assess(problem, *solve_by_projection(problem, factored))
-    elif with_daqp and isinstance(system, Structured) and separates(system):
-        error, point = assess(problem, *solve_by_blocks(problem))
-    else:
-        error = torch.full_like(linear[:, 0], torch.inf)
-        point = Point(torch.zeros_like(linear), torch.zeros_like(limit), equal.expand_as(limit).clone())
-    if float(error.max()) > EXACT:
-        point = _Search(problem, error, point, eps, batch_shape).finish(solver)
-    return point, factored
+    system, linear = problem[:2]
+    on_cpu, factored, found = isinstance(linear, np.ndarray) or linear.is_cpu, None, None
+    if solver == "auto" and on_cpu:
+        if isinstance(system, Dense) and not is_sparse(system, _SPARSE_BEATS_DAQP):
+            factored = system.factored()
+            found = assess(problem, *solve_by_projection(problem, factored))
+        elif isinstance(system, Structured) and separates(system):
+            found = assess(problem, *solve_by_blocks(problem))
+    if found is not None and found[0].max() <= EXACT:
+        return found[1], factored
+    search = _Search(problem.in_torch(), eps, batch_shape)
+    if found is not None:
+        search.start_from(to_torch(found[0]), Point(*map(to_torch, found[1])))
+    if solver == "qpth":
+        search.with_qpth()
+    else:  # SciPy takes one member at a time, which "torch" never does
+        search.with_interior_points(may_be_sparse=on_cpu and (solver == "auto" or len(linear) == 1))
+    return Point(*(like(linear, part) for part in search.result(solver))), factored
 
 
 class _Search:
     """Holds each member's best answer so far, and spends further work only on those that are not yet exact."""
 
-    def __init__(self, problem: Problem, error: Tensor, point: Point, eps: float, batch_shape: torch.Size) -> None:
-        self._problem, self._error, self._point, self._batch_shape = problem, error, point, batch_shape
+    def __init__(self, problem: Problem, eps: float, batch_shape: torch.Size) -> None:
+        self._problem, self._batch_shape, (_, linear, limit, equal) = problem, batch_shape, problem
         self._eps, self._acceptable = eps, max(ACCEPTABLE, eps / 4)
-        self._infeasible, self._unbounded = torch.full_like(error, torch.inf), torch.full_like(error, torch.inf)
+        self._point = Point(torch.zeros_like(linear), torch.zeros_like(limit), equal.expand_as(limit).clone())
+        self._error, self._infeasible, self._unbounded = (torch.full_like(linear[:, 0], torch.inf) for _ in range(3))
+        # Ways to polish. Float32 input turns dependent rows into nearly dependent ones, which must be left out too.
+        self._by_rank: Sequence[float | None] = sorted({INDEPENDENT, max(INDEPENDENT, 10 * eps)})
+        self._cheaply = [None] if isinstance(problem.system, Dense) else self._by_rank
 
-    def finish(self, solver: str) -> Point:
-        self._attempt(self._error.isfinite() & (self._error > EXACT), self._current)
-        styles = STYLES if isinstance(self._problem.system, Dense) else STYLES[1:]
-        own = [(functools.partial(self._interior_point, style), style.whiten) for style in styles]
-        for method, whiten in [(self._qpth, True), (self._qpth, False)] if solver == "qpth" else own:
-            self._attempt(self._unsettled(), functools.partial(_in_coordinates, method, whiten))
+    def start_from(self, error: Tensor, point: Point) -> None:
+        self._error, self._point = error.nan_to_num(torch.inf, torch.inf), point
+        members = (self._error.isfinite() & (self._error > EXACT)).nonzero().squeeze(-1)
+        if len(members):
+            scaled = self._scaled(members)
+            self._polish(members, scaled, scaled.convert(point.take(members)), self._cheaply)
+
+    def with_interior_points(self, may_be_sparse: bool) -> None:
+        system, enough = self._problem.system, EXACT
+        if may_be_sparse and isinstance(system, Dense) and is_sparse(system, _SPARSE_BEATS_DENSE):
+            for style in (NEAR, FAR):
+                for member in self._unsettled().unbind():
+                    self._run(style, member[None], sparse=True)
+            enough = self._acceptable
+        # Woodbury's identity is too unstable for the quick style.
+        for style in (QUICK, NEAR, CURVED, FAR) if isinstance(system, Dense) else (CURVED, NEAR, FAR):
+            self._run(style, self._unsettled(enough))
+
+    def with_qpth(self) -> None:
+        def method(members: Tensor, problem: Problem) -> Iterator[Point]:
+            with contextlib.suppress(RuntimeError):  # a singular factorisation; the members stay unsolved
+                yield solve_with_qpth(problem)
+
+        for whiten in (True, False):
+            self._attempt(self._unsettled(), method, whiten, self._by_rank)
+
+    def result(self, solver: str) -> Point:
         failed = self._error > self._acceptable
         if failed.any():
             if solver == "qpth":  # it cannot tell why it failed
-                self._attempt(failed, functools.partial(_in_coordinates, *own[2]))
+                self._run(FAR, failed.nonzero().squeeze(-1))
             self._raise(failed, solver)
         return self._point
 
-    def _unsettled(self) -> Tensor:
-        return (self._error > EXACT) & (self._infeasible.minimum(self._unbounded) > 1e-10)
+    def _unsettled(self, enough: float = EXACT) -> Tensor:
+        return ((self._error > enough) & (self._infeasible.minimum(self._unbounded) > PROVED)).nonzero().squeeze(-1)
 
-    def _attempt(self, pending: Tensor, candidates: Callable[[Tensor, Scaled], Iterable[Point]]) -> None:
-        members = pending.nonzero().squeeze(-1)
-        if not len(members):
-            return
-        scaled = normalised(self._problem.take(members), passes=4)
+    def _run(self, style: Style, members: Tensor, sparse: bool = False) -> None:
+        precisions = self._by_rank if style is CURVED else self._cheaply
+        self._attempt(members, functools.partial(self._interior_point, style), style.whiten, precisions, sparse)
+
+    def _interior_point(self, style: Style, members: Tensor, problem: Problem) -> Iterator[Point]:
+        method = InteriorPoint(problem, style)
+        yield from method
+        self._infeasible[members] = self._infeasible[members].minimum(method.infeasible.squeeze(-1))
+        self._unbounded[members] = self._unbounded[members].minimum(method.unbounded.squeeze(-1))
+
+    def _attempt(
+        self, members: Tensor, method: _Method, whiten: bool, precisions: Sequence[float | None], sparse: bool = False
+    ) -> None:
+        if len(members):
+            scaled = self._scaled(members, sparse)
+            for point in _whitened(method, members, scaled.problem) if whiten else method(members, scaled.problem):
+                if self._polish(members, scaled, point, precisions):
+                    return
+
+    def _scaled(self, members: Tensor, sparse: bool = False) -> Scaled:
+        problem = self._problem.take(members)
+        if sparse and isinstance(problem.system, Dense):
+            problem = problem._replace(system=Sparse.of(problem.system))
+        scaled = normalised(problem)
         system, concave = scaled.problem.system.convexified(self._eps)
         if concave.any():
             raise ValueError(
                 f"Q{self._where(members[concave])} has a negative eigenvalue beyond rounding, so the problem is not "
                 "convex. Expected a positive semidefinite Q."
             )
-        problem = scaled.problem._replace(system=system)
-        scaled = scaled._replace(problem=problem)
-        for candidate in candidates(members, scaled):
-            candidate = Point(
-                candidate.z.nan_to_num(0.0, 0.0, 0.0), candidate.multipliers.nan_to_num(0.0, 0.0, 0.0), candidate.active
-            )
-            todo = (self._error[members] > EXACT).nonzero().squeeze(-1)
-            rest, own = scaled.take(todo), members[todo]
-            start = Point(*(part[todo] for part in candidate))
-            # Float32 input turns dependent rows into nearly dependent ones, on which an exact polish is unstable.
-            for precision in sorted({INDEPENDENT, max(INDEPENDENT, 10 * self._eps)}):
-                for point in polish(rest.problem, start, _POLISH_ROUNDS, precision):
-                    if self._record(own, rest, point):
-                        return
-            if self._record(own, rest, start):
-                return
+        return scaled._replace(problem=scaled.problem._replace(system=system))
+
+    def _polish(self, members: Tensor, scaled: Scaled, start: Point, precisions: Sequence[float | None]) -> bool:
+        """Record `start` and the points that polishing makes of it, until all these members are exact. Are they?"""
+        todo = (self._error[members] > EXACT).nonzero().squeeze(-1)
+        scaled, members, (z, y, active) = scaled.take(todo), members[todo], start.take(todo)
+        start = Point(z.nan_to_num(0.0, 0.0, 0.0), y.nan_to_num(0.0, 0.0, 0.0), active)
+        polished = (point for each in precisions for point in polish(scaled.problem, start, _POLISH_ROUNDS, each))
+        return any(self._record(members, scaled, point) for point in itertools.chain(polished, [start]))
 
     def _record(self, members: Tensor, scaled: Scaled, point: Point) -> bool:
         """Keep the answers that are better, and say whether all these members are now exact."""
@@ -104,23 +154,10 @@ class _Search:
         point = scaled.restore(point)
         dropped = scaled.problem.limit.isinf() & (original.system.rows(point.z) > original.limit)
         better = (error < self._error[members]) & ~dropped.any(-1)
-        self._error[members[better]] = error[better]
+        self._error[members] = error.where(better, self._error[members])
         for best, part in zip(self._point, point, strict=True):
-            best[members[better]] = part[better]
+            best[members] = part.where(better.unsqueeze(-1), best[members])
         return bool((self._error[members] <= EXACT).all())
-
-    def _current(self, members: Tensor, scaled: Scaled) -> Iterator[Point]:
-        yield scaled.convert(Point(*(part[members] for part in self._point)))
-
-    def _interior_point(self, style: Style, members: Tensor, problem: Problem) -> Iterator[Point]:
-        method = InteriorPoint(problem, style)
-        yield from method
-        self._infeasible[members] = self._infeasible[members].minimum(method.infeasible.squeeze(-1))
-        self._unbounded[members] = self._unbounded[members].minimum(method.unbounded.squeeze(-1))
-
-    def _qpth(self, members: Tensor, problem: Problem) -> Iterator[Point]:
-        with contextlib.suppress(RuntimeError):  # a singular factorisation; the members stay unsolved
-            yield solve_with_qpth(problem)
 
     def _where(self, members: Tensor) -> str:
         if not self._batch_shape:
@@ -130,7 +167,7 @@ class _Search:
         return " at batch index " + ", ".join(str(i[0] if len(i) == 1 else i) for i in indices) + more
 
     def _raise(self, failed: Tensor, solver: str) -> NoReturn:
-        infeasible, unbounded = failed & (self._infeasible < _PROOF), failed & (self._unbounded < _PROOF)
+        infeasible, unbounded = failed & (self._infeasible < _LIKELY), failed & (self._unbounded < _LIKELY)
         if infeasible.any():
             excess = self._problem.system.rows(self._point.z) - self._problem.limit
             violation = largest(excess.where(self._problem.equal, excess.clamp_min(0))).view(self._batch_shape)
@@ -155,14 +192,8 @@ class _Search:
         )
 
 
-def _in_coordinates(
-    method: Callable[[Tensor, Problem], Iterable[Point]], whiten: bool, members: Tensor, scaled: Scaled
-) -> Iterator[Point]:
-    if not whiten:
-        yield from method(members, scaled.problem)
-        return
-    system, linear, limit, equal = scaled.problem
-    system, forward, transposed = system.whitened()
-    inner = normalised(Problem(system, transposed(linear), limit, equal), passes=4, only_flat=True)
+def _whitened(method: _Method, members: Tensor, problem: Problem) -> Iterator[Point]:
+    system, forward, transposed = problem.system.whitened()
+    inner = normalised(Problem(system, transposed(problem.linear), problem.limit, problem.equal), only_flat=True)
     for point in map(inner.restore, method(members, inner.problem)):
         yield point._replace(z=forward(point.z))

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from .dense import Dense, NullSpaceSolver
-from .system import Newton, Solve, cholesky_solve, sturdy_cholesky, times
+from .active_set import NullSpaceSolver
+from .arrays import cholesky_solve, sturdy_cholesky, times
+from .dense import Dense
+from .system import Newton, Solve
 
 
 class Structured(NamedTuple):
@@ -70,7 +72,7 @@ class Structured(NamedTuple):
 
     def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
         own, shared = self.split_rows(weights)
-        factor = self.blocks.newton_factor(own, ridge.unsqueeze(-1), careful)
+        factor = self.blocks.newton_factor(own, self.by_block(ridge.expand(self.factor.shape[:2])), careful)
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
         strength, rank = shared.sqrt(), self.factor.shape[-1]
         border = _Border(self, solve_triangular(factor.mT, identity, upper=True), strength, torch.ones_like(shared))
@@ -113,7 +115,7 @@ class _Border:
 class _ActiveSolver:
     def __init__(self, system: Structured, active: Tensor, precision: float) -> None:
         own, self._shared = system.split_rows(active)
-        self._system, self._blocks = system, NullSpaceSolver(system.blocks, own, precision, alone=False)
+        self._system, self._blocks = system, NullSpaceSolver(*system.blocks, own, precision, alone=False)
         strength = self._shared.to(system.factor)
         # A trace of softness lets coupling rows depend on other rows; refinement removes its error.
         self._border = _Border(system, self._blocks.root, strength, 1 - strength + 1e-12)

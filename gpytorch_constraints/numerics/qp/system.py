@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
+
+from .arrays import Array, to_torch
+
+LAST_RESORT = 1e-13  # on the diagonal of a normalised Newton system that came out exactly singular
 
 Solve = Callable[[Tensor], Tensor]
 Newton = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -44,7 +47,7 @@ class System(Protocol):
         """The system without negative curvature of the size of rounding, and which members have more than that."""
 
     def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
-        """From `force` and `gap` to the `z` and `y` with `(Q + ridge I) z + C'y = force` and `y = weights (C z - gap)`.
+        """From `force` and `gap` to the `z` and `y` with `Q z + ridge z + C'y = force` and `y = weights (C z - gap)`.
 
         If `careful`, it is slower and bears wider weights.
         """
@@ -57,9 +60,12 @@ class Problem(NamedTuple):
     """Minimise `z'Qz / 2 + linear'z` with `C z <= limit`, and `C z = limit` in the rows marked `equal`."""
 
     system: System
-    linear: Tensor
-    limit: Tensor
-    equal: Tensor
+    linear: Array
+    limit: Array
+    equal: Array
+
+    def in_torch(self) -> "Problem":
+        return Problem(self.system.map(to_torch), *map(to_torch, self[1:]))
 
     def take(self, members: Tensor) -> "Problem":
         if len(members) == len(self.linear):
@@ -70,33 +76,9 @@ class Problem(NamedTuple):
 
 
 class Point(NamedTuple):
-    z: Tensor
-    multipliers: Tensor
-    active: Tensor
+    z: Array
+    multipliers: Array
+    active: Array
 
-
-def times(matrix: Tensor, vector: Tensor) -> Tensor:
-    # With the vector on the left, batched products take BLAS's fast path in either layout.
-    product = torch.bmm if matrix.ndim == 3 else torch.matmul
-    return product(vector.unsqueeze(-2), matrix.mT).squeeze(-2)
-
-
-def largest(values: Tensor) -> Tensor:
-    """The largest magnitude in each member, as a column."""
-    return torch.linalg.vector_norm(values, torch.inf, dim=-1, keepdim=True)
-
-
-def sturdy_cholesky(matrix: Tensor) -> Tensor:
-    """The factor of a matrix that is positive definite but for rounding. Only members that need jitter get it."""
-    factor, failed = torch.linalg.cholesky_ex(matrix)
-    for jitter in (1e-14, 1e-12, 1e-9, 1e-6):
-        if not failed.any():
-            break
-        matrix = matrix + torch.diag_embed(jitter * (failed > 0).unsqueeze(-1) * matrix.diagonal(dim1=-2, dim2=-1))
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-    return factor
-
-
-def cholesky_solve(factor: Tensor, vector: Tensor) -> Tensor:
-    half = torch.linalg.solve_triangular(factor, vector.unsqueeze(-1), upper=False)
-    return torch.linalg.solve_triangular(factor.mT, half, upper=True).squeeze(-1)
+    def take(self, members: Tensor) -> "Point":
+        return Point(*(part[members] for part in self))
