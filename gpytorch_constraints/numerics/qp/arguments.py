@@ -24,7 +24,7 @@ from .arrays import (
 )
 from .dense import Dense
 from .packing import Matrix, Packed, pack
-from .system import Problem
+from .system import Problem, System
 
 _FEW_VARIABLES = 200  # up to here, daqp on the dense form beats the structured one on a CPU
 _FEW_ENTRIES = 20_000  # up to here, NumPy beats torch on one problem, and starts no threads to compete with torch's
@@ -147,7 +147,7 @@ def as_problem(arguments: Arguments, solver: str) -> tuple[Problem, Packed | Non
         return dense(small), None
     if with_daqp and size <= _FEW_VARIABLES and entries <= _MOST_ENTRIES:
         problem = dense(small)
-        if _is_well_conditioned(to_torch(problem.system.Q)):  # otherwise, adding up Q's terms may have lost one
+        if _is_well_conditioned(problem.system):  # otherwise, adding up Q's terms may have lost one
             return problem, None
     packed = pack(Q, matrices, batch_shape)
     if packed is None:
@@ -172,6 +172,7 @@ def _joined(items: list[Matrix], ndim: int, batch_shape: torch.Size, in_numpy: b
     return parts[0].expand(batch_shape + shape).reshape(-1, *shape)
 
 
-def _is_well_conditioned(Q: Tensor) -> bool:
-    factor, pivot = checked_cholesky(Q)
+def _is_well_conditioned(system: System) -> bool:
+    assert isinstance(system, Dense)
+    factor, pivot = checked_cholesky(Q := to_torch(system.Q))
     return bool(((pivot > 0) & (diagonal(factor).amin(-1).square() > WELL_POSED * diagonal(Q).amax(-1))).all())

@@ -58,7 +58,7 @@ def dot(first: Array, second: Array) -> Array:
 
 def is_shared(matrix: Array) -> bool:
     """Whether all members are views of one matrix."""
-    return len(matrix) > 1 and matrix.ndim == 3 and matrix.stride(0) == 0
+    return matrix.ndim == 3 and matrix.shape[0] > 1 and matrix.stride(0) == 0
 
 
 def once_if_shared(function: Callable[[Array], Array], matrix: Array) -> Array:

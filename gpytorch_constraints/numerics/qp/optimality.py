@@ -1,7 +1,6 @@
 """The optimality (KKT) conditions: how well a point meets them, and solving them on an active set."""
 
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -59,28 +58,21 @@ def regularisation(problem: Problem, sizes: System, z: Tensor, y: Tensor, share:
     return share * (forces / z + 1e-20), share * (lengths / y + 1e-20)
 
 
-def polish(problem: Problem, point: Point, rounds: int, precision: float | None) -> Iterator[Point]:
-    """Solve the conditions on the active set, then correct the set, in turns. The problem should be normalised.
+def polish(problem: Problem, point: Point, precision: float | None) -> Point:
+    """Solve the conditions of a normalised problem on the point's active set, and correct that set for another round.
 
     Rows that are dependent to `precision` are found and left out. With None, a trace of regularisation copes with them.
     """
     system, linear, limit, equal = problem
     z, y, active = point
-    previous: Tensor | float = torch.inf
-    ridge, softness = regularisation(problem, system.map(abs), z, y, 1e-12)
-    for _ in range(rounds):
-        if precision is None:
-            solve = system.newton(active / softness, ridge, True)
-        else:
-            solve = system.on_active(active, precision).solve
-        z, y = refine(system, solve, -linear, limit.where(active, 0.0), active, z, y * active)
-        yield Point(z, y, active)
-        broken = system.rows(z) - limit > (precision or INDEPENDENT) / 100 * largest(z)
-        corrected = (active & (y >= 0)) | broken | equal
-        changes = (corrected != active).sum(-1)
-        if not ((changes > 0) & (changes <= previous)).any():  # settled, or straying
-            return
-        active, previous = corrected, changes
+    if precision is None:
+        ridge, softness = regularisation(problem, system.map(abs), z, y, 1e-12)
+        solve = system.newton(active / softness, ridge, True)
+    else:
+        solve = system.on_active(active, precision).solve
+    z, y = refine(system, solve, -linear, limit.where(active, 0.0), active, z, y * active)
+    broken = system.rows(z) - limit > (precision or INDEPENDENT) / 100 * largest(z)
+    return Point(z, y, (active & (y >= 0)) | broken | equal)
 
 
 def refine(

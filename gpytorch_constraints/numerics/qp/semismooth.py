@@ -17,9 +17,10 @@ from .projection import Polyhedra
 from .structured import Structured, lower_gram
 from .system import Problem
 
-# A step has a fixed cost, and each projection costs the share of the variables that active rows hold. By the end of
-# the budget the interior-point method would have finished, so it takes over.
-_STEP_COST, _BUDGET = 0.2, 20.0
+# A step has a fixed cost, and each projection costs the share of the variables that active rows hold. Well before the
+# end of the budget the interior-point method would have finished, so it takes over.
+_STEP_COST, _BUDGET = 0.2, 40.0
+_CROWDED = 0.35  # if active rows hold this share and the gradient still grows, that method takes over at once
 _MAX_TRIALS = 12
 _FLAT = 0.3  # a line search ends where the slope is this share of its first value
 _ROUNDING = 2e-15
@@ -43,6 +44,9 @@ class _Iterate(NamedTuple):
     multipliers: Tensor
     gradient: Tensor
 
+    def crowding(self) -> float:
+        return int(self.multipliers.count_nonzero()) / self.u.numel()
+
 
 class _Dual:
     """The dual function of a single problem."""
@@ -63,11 +67,13 @@ class _Dual:
 
     def maximise(self) -> tuple[Tensor, Tensor]:
         at, rounding = self._evaluate(*self._unconstrained), _ROUNDING * self._free_curvature.diagonal().sqrt()
-        allowance = 1
+        allowance, previous = 1, torch.inf
         # Where daqp fails, NaN ends the loop.
         while (at.gradient.abs() > (noise := allowance * rounding * (at.centre.norm() + at.u.norm()))).any():
-            if self._spent > _BUDGET:
+            size = float(at.gradient.norm())
+            if self._spent > _BUDGET or (size > previous and at.crowding() > _CROWDED):
                 return torch.full_like(at.u.view(1, -1), torch.nan), at.multipliers.view(1, -1)
+            previous = size
             if (at.gradient.abs() < 100 * noise).all():  # one more step does all that steps can do
                 allowance = 100
             at = self._search(at, self._newton_step(at))
@@ -76,8 +82,9 @@ class _Dual:
 
     def _evaluate(self, m: Tensor, centre: Tensor, guess: Tensor | None = None) -> _Iterate:
         u, multipliers = self._blocks.nearest(centre, guess)
-        self._spent += int(multipliers.count_nonzero()) / u.numel()
-        return _Iterate(m, centre, u, multipliers, u.flatten() @ self._factor - m)
+        at = _Iterate(m, centre, u, multipliers, u.flatten() @ self._factor - m)
+        self._spent += at.crowding()
+        return at
 
     def _newton_step(self, at: _Iterate) -> Tensor:
         active = at.multipliers != 0  # daqp keeps these rows independent

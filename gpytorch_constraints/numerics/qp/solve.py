@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
@@ -122,7 +121,8 @@ class _Search:
         if len(members):
             scaled = self._scaled(members, sparse)
             for point in _whitened(method, members, scaled.problem) if whiten else method(members, scaled.problem):
-                if self._polish(members, scaled, point, precisions):
+                self._polish(members, scaled, point, precisions)
+                if (self._error[members] <= EXACT).all():
                     return
 
     def _scaled(self, members: Tensor, sparse: bool = False) -> Scaled:
@@ -138,16 +138,27 @@ class _Search:
             )
         return scaled._replace(problem=scaled.problem._replace(system=system))
 
-    def _polish(self, members: Tensor, scaled: Scaled, start: Point, precisions: Sequence[float | None]) -> bool:
-        """Record `start` and the points that polishing makes of it, until all these members are exact. Are they?"""
+    def _polish(self, members: Tensor, scaled: Scaled, start: Point, precisions: Sequence[float | None]) -> None:
+        """Record `start`, and the points that rounds of polishing make of it. Each member leaves when it is done."""
+        start = Point(start.z.nan_to_num(0.0, 0.0, 0.0), start.multipliers.nan_to_num(0.0, 0.0, 0.0), start.active)
+        for precision in precisions:
+            own, rest, point = members, scaled, start
+            promising, changes = torch.ones_like(members, dtype=torch.bool), torch.full_like(members, 2**62)
+            for _ in range(_POLISH_ROUNDS):
+                todo = (promising & (self._error[own] > EXACT)).nonzero().squeeze(-1)
+                if not len(todo):
+                    break
+                own, rest, before, previous = own[todo], rest.take(todo), point.take(todo), changes[todo]
+                point = polish(rest.problem, before, precision)
+                self._record(own, rest, point)
+                changes = (point.active != before.active).sum(-1)
+                promising = (changes > 0) & (changes <= previous)  # neither settled nor straying
         todo = (self._error[members] > EXACT).nonzero().squeeze(-1)
-        scaled, members, (z, y, active) = scaled.take(todo), members[todo], start.take(todo)
-        start = Point(z.nan_to_num(0.0, 0.0, 0.0), y.nan_to_num(0.0, 0.0, 0.0), active)
-        polished = (point for each in precisions for point in polish(scaled.problem, start, _POLISH_ROUNDS, each))
-        return any(self._record(members, scaled, point) for point in itertools.chain(polished, [start]))
+        if len(todo):
+            self._record(members[todo], scaled.take(todo), start.take(todo))
 
-    def _record(self, members: Tensor, scaled: Scaled, point: Point) -> bool:
-        """Keep the answers that are better, and say whether all these members are now exact."""
+    def _record(self, members: Tensor, scaled: Scaled, point: Point) -> None:
+        """Keep the answers that are better."""
         error, point = assess(scaled.problem, point.z, point.multipliers, least_size=1e-7)
         # A limit too large to matter was dropped in scaling, and must still hold.
         original = self._problem.take(members)
@@ -157,7 +168,6 @@ class _Search:
         self._error[members] = error.where(better, self._error[members])
         for best, part in zip(self._point, point, strict=True):
             best[members] = part.where(better.unsqueeze(-1), best[members])
-        return bool((self._error[members] <= EXACT).all())
 
     def _where(self, members: Tensor) -> str:
         if not self._batch_shape:
