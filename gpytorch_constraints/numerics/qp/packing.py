@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from linear_operator import LinearOperator, to_dense
 from linear_operator import operators as ops
@@ -28,28 +29,25 @@ class Packed(NamedTuple):
 class _Piece(NamedTuple):
     """Some rows that are zero outside the columns from `column` on that `matrix` covers."""
 
-    rows: Tensor
+    rows: Sequence[int]
     column: int
     matrix: Tensor
 
 
 def pack(Q: Matrix, constraints: Sequence[Matrix], batch_shape: torch.Size) -> Packed | None:
     """None if Q has no structure that is known here, or so little that the dense form is cheaper."""
-    size, device = Q.shape[-1], Q.device
-
-    def flat(tensor: Tensor) -> Tensor:
-        return tensor.double().expand(*batch_shape, -1, -1).reshape(batch_shape.numel(), *tensor.shape[-2:])
-
+    size = Q.shape[-1]
     squares: list[_Piece] = []
     factors, cuts = [], set(range(size + 1))
-    diagonal = torch.zeros(batch_shape.numel(), size, dtype=torch.float64, device=device)
+    diagonal = torch.zeros(*batch_shape, size, dtype=torch.float64, device=Q.device)
     for scale, term in _terms(Q):
         if isinstance(term, ops.DiagLinearOperator):
-            diagonal += flat(scale * term.diagonal().unsqueeze(-1)).squeeze(-1)
-        elif isinstance(term, ops.RootLinearOperator) and (scale >= 0).all():
-            factors.append(flat(scale.sqrt() * term.root.to_dense()))
+            diagonal += _times(scale, term.diagonal().unsqueeze(-1)).squeeze(-1)
+        elif isinstance(term, ops.RootLinearOperator) and (scale is None or (scale >= 0).all()):
+            root = _times(None if scale is None else scale.double().sqrt(), term.root.to_dense())
+            factors.append(root.double().expand(*batch_shape, -1, -1))
         elif isinstance(term, BlockDiagonal | ops.BlockDiagLinearOperator):
-            own = [piece._replace(matrix=flat(scale * piece.matrix)) for piece in _pieces(term, 0)]
+            own = list(_pieces(term, 0, scale))
             if any(piece.matrix.shape[-1] != piece.matrix.shape[-2] for piece in own):
                 return None
             squares += own
@@ -58,9 +56,9 @@ def pack(Q: Matrix, constraints: Sequence[Matrix], batch_shape: torch.Size) -> P
             return None
     offsets = list(itertools.accumulate((matrix.shape[-2] for matrix in constraints), initial=0))
     pieces = [
-        piece._replace(matrix=flat(piece.matrix))
+        piece
         for matrix, offset in zip(constraints, offsets, strict=False)
-        for piece in _pieces(matrix, offset)
+        for piece in _pieces(matrix, offset, None)
         if piece.matrix.numel()
     ]
     for piece in pieces:  # a block of G joins the blocks of Q that it spans
@@ -68,31 +66,34 @@ def pack(Q: Matrix, constraints: Sequence[Matrix], batch_shape: torch.Size) -> P
             cuts -= set(range(piece.column + 1, piece.column + piece.matrix.shape[-1]))
     starts = sorted(cuts)
     pieces, shared = _split_by_block(pieces, starts)
-    factor = torch.cat([diagonal.new_zeros(len(diagonal), size, 0), *factors], -1) if len(factors) != 1 else factors[0]
+    factor = torch.cat([diagonal.new_zeros(*batch_shape, size, 0), *factors], -1) if len(factors) != 1 else factors[0]
     if len(starts) < 3 or factor.shape[-1] + sum(len(piece.rows) for piece in shared) > size:
         return None
     return _assemble(starts, squares, diagonal, factor, pieces, shared, offsets[-1])
 
 
-def _terms(Q: Matrix) -> Iterator[tuple[Tensor, Matrix]]:
+def _times(scale: Tensor | None, matrix: Tensor) -> Tensor:
+    return matrix if scale is None else scale.double() * matrix
+
+
+def _terms(Q: Matrix, scale: Tensor | None = None) -> Iterator[tuple[Tensor | None, Matrix]]:
     if isinstance(Q, ops.SumLinearOperator):
         for part in Q.linear_ops:
-            yield from _terms(part)
+            yield from _terms(part, scale)
     elif isinstance(Q, ops.ConstantMulLinearOperator):
-        yield from ((scale * Q.expanded_constant, term) for scale, term in _terms(Q.base_linear_op))
+        yield from _terms(Q.base_linear_op, _times(scale, Q.expanded_constant))
     else:
-        yield torch.ones((), dtype=Q.dtype, device=Q.device), Q
+        yield scale, Q
 
 
-def _pieces(matrix: Matrix, row: int) -> Iterator[_Piece]:
+def _pieces(matrix: Matrix, row: int, scale: Tensor | None) -> Iterator[_Piece]:
     if isinstance(matrix, ops.CatLinearOperator) and matrix.cat_dim == -2:
         for part in matrix.linear_ops:
-            yield from _pieces(part, row)
+            yield from _pieces(part, row, scale)
             row += part.shape[-2]
         return
     if isinstance(matrix, ops.ConstantMulLinearOperator):
-        scale = matrix.expanded_constant
-        yield from (piece._replace(matrix=scale * piece.matrix) for piece in _pieces(matrix.base_linear_op, row))
+        yield from _pieces(matrix.base_linear_op, row, _times(scale, matrix.expanded_constant))
         return
     if isinstance(matrix, BlockDiagonal):
         blocks = matrix.blocks
@@ -104,7 +105,7 @@ def _pieces(matrix: Matrix, row: int) -> Iterator[_Piece]:
         blocks = [to_dense(matrix)]
     column = 0
     for block in blocks:
-        yield _Piece(torch.arange(row, row + block.shape[-2], device=block.device), column, block)
+        yield _Piece(range(row, row + block.shape[-2]), column, _times(scale, block))
         row, column = row + block.shape[-2], column + block.shape[-1]
 
 
@@ -115,12 +116,13 @@ def _split_by_block(pieces: list[_Piece], starts: list[int]) -> tuple[list[_Piec
         if piece.matrix.shape[-1] < starts[-1]:
             within.append(piece)
             continue
-        used = (piece.matrix != 0).any(0)
+        used = (piece.matrix != 0).reshape(-1, *piece.matrix.shape[-2:]).any(0)
         touched = torch.stack([used[:, start:end].any(-1) for start, end in itertools.pairwise(starts)])
-        alone = touched.sum(0) == 1
-        shared.append(_Piece(piece.rows[~alone], 0, piece.matrix[:, ~alone]))
-        for (start, end), rows in zip(itertools.pairwise(starts), touched & alone, strict=True):
-            within.append(_Piece(piece.rows[rows], start, piece.matrix[:, rows, start:end]))
+        owners = touched.int().argmax(0).where(touched.sum(0) == 1, -1).tolist()
+        for owner, group in itertools.groupby(sorted(range(len(owners)), key=owners.__getitem__), owners.__getitem__):
+            index, (start, end) = list(group), (0, starts[-1]) if owner < 0 else starts[owner : owner + 2]
+            part = _Piece([piece.rows[i] for i in index], start, piece.matrix[..., index, start:end])
+            (shared if owner < 0 else within).append(part)
     return within, shared
 
 
@@ -133,10 +135,10 @@ def _assemble(
     shared: list[_Piece],
     num_rows: int,
 ) -> Packed:
-    members, count = len(diagonal), len(starts) - 1
-    sizes = torch.tensor(starts, device=diagonal.device).diff()
+    batch_shape, count, device = diagonal.shape[:-1], len(starts) - 1, diagonal.device
+    sizes = torch.tensor(starts, device=device).diff()
     width = int(sizes.max())
-    real = torch.arange(width, device=diagonal.device) < sizes.unsqueeze(-1)
+    real = torch.arange(width, device=device) < sizes.unsqueeze(-1)
     variables = real.flatten().nonzero().squeeze(-1)
 
     def locate(piece: _Piece) -> tuple[int, slice]:
@@ -146,12 +148,12 @@ def _assemble(
     def padded(columns: Tensor) -> Tensor:
         if len(variables) == count * width:
             return columns
-        return columns.new_zeros(members, count * width, columns.shape[-1]).index_copy_(1, variables, columns)
+        return columns.new_zeros(*batch_shape, count * width, columns.shape[-1]).index_copy_(-2, variables, columns)
 
-    Q = torch.diag_embed(padded(diagonal.unsqueeze(-1)).view(members, count, width))
+    Q = torch.diag_embed(padded(diagonal.unsqueeze(-1)).view(*batch_shape, count, width))
     for piece in squares:
         block, columns = locate(piece)
-        Q[:, block, columns, columns] += piece.matrix
+        Q[..., block, columns, columns].add_(piece.matrix)
     # Padding gets curvature on the scale of the rest, and stays at zero.
     curvature = Q.diagonal(dim1=-2, dim2=-1)
     typical = curvature.amax((-2, -1), keepdim=True)
@@ -163,14 +165,16 @@ def _assemble(
         places.append((block, slice(filled[block], filled[block] + len(piece.rows)), columns))
         filled[block] += len(piece.rows)
     height = max(1, *filled)
-    C, rows = Q.new_zeros(members, count, height, width), variables.new_full((num_rows,), -1)
+    C, rows = Q.new_zeros(*batch_shape, count, height, width), np.full(num_rows, -1)
     for piece, (block, own, columns) in zip(pieces, places, strict=True):
-        C[:, block, own, columns] = piece.matrix
-        rows[piece.rows] = torch.arange(block * height + own.start, block * height + own.stop, device=rows.device)
+        C[..., block, own, columns] = piece.matrix
+        rows[piece.rows] = block * height + np.arange(own.start, own.stop)
     # The rest are the coupling rows, and any rows of a block without columns, which are zero.
-    rest = (rows < 0).nonzero().squeeze(-1)
-    rows[rest] = torch.arange(count * height, count * height + len(rest), device=rows.device)
-    coupling = Q.new_zeros(members, len(rest), starts[-1])
+    (rest,) = (rows < 0).nonzero()
+    rows[rest] = count * height + np.arange(len(rest))
+    coupling = Q.new_zeros(*batch_shape, len(rest), starts[-1])
     for piece in shared:
-        coupling[:, rows[piece.rows] - count * height] = piece.matrix
-    return Packed(Structured(Dense((Q + Q.mT) / 2, C), padded(factor), padded(coupling.mT).mT), variables, rows)
+        coupling[..., (rows[piece.rows] - count * height).tolist(), :] = piece.matrix.double()
+    system = Structured(Dense((Q + Q.mT) / 2, C), padded(factor), padded(coupling.mT).mT)
+    flat = system.map(lambda part: part.reshape(batch_shape.numel(), *part.shape[len(batch_shape) :]))
+    return Packed(flat, variables, torch.as_tensor(rows, device=device))

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
+from torch.nn.functional import pad
 
 from .active_set import NullSpaceSolver
-from .arrays import cholesky_solve, sturdy_cholesky, times
+from .arrays import cholesky_solve, diagonal, sturdy_cholesky, times
 from .dense import Dense
 from .system import Newton, Solve
 
@@ -74,16 +75,16 @@ class Structured(NamedTuple):
         own, shared = self.split_rows(weights)
         factor = self.blocks.newton_factor(own, self.by_block(ridge.expand(self.factor.shape[:2])), careful)
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        strength, rank = shared.sqrt(), self.factor.shape[-1]
+        strength = shared.sqrt()
         border = _Border(self, solve_triangular(factor.mT, identity, upper=True), strength, torch.ones_like(shared))
 
         def solve(force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
             # The border gives the coupling rows' multipliers. Taken from z, they would carry its error times a weight.
             own_gap, shared_gap = self.split_rows(gap)
             force = force + self.blocks.rows_transposed(own * own_gap).flatten(1)
-            z, m = border.solve(force, torch.nn.functional.pad(strength * shared_gap, (rank, 0)))
+            z, _, m = border.solve(force, 0.0, strength * shared_gap)
             y = own * (self.blocks.rows(self.by_block(z)) - own_gap)
-            return z, torch.cat([y.flatten(1), strength * m[:, rank:]], -1)
+            return z, torch.cat([y.flatten(1), strength * m], -1)
 
         return solve
 
@@ -98,18 +99,23 @@ class _Border:
     """
 
     def __init__(self, system: Structured, root: Tensor, strength: Tensor, softness: Tensor) -> None:
-        self._system, self._root, self.columns = system, root, system.factor
-        if system.coupling.shape[-2]:
-            self.columns = torch.cat([system.factor, system.coupling.mT * strength.unsqueeze(-2)], -1)
-        self._whitened = (root.mT @ system.by_block(self.columns)).flatten(1, 2)
-        gram = lower_gram(self._whitened)
-        gram.diagonal(dim1=-2, dim2=-1).add_(torch.nn.functional.pad(softness, (system.factor.shape[-1], 0), value=1.0))
+        self._system, self._root = system, root
+        self._low_rank, self._coupling = (
+            (root.mT @ system.by_block(columns)).flatten(1, 2)
+            for columns in (system.factor, system.coupling.mT * strength.unsqueeze(-2))
+        )
+        rank, last = system.factor.shape[-1], [self._coupling.mT @ part for part in (self._low_rank, self._coupling)]
+        gram = torch.cat([pad(lower_gram(self._low_rank), (0, softness.shape[-1])), torch.cat(last, -1)], -2)
+        diagonal(gram).add_(pad(softness, (rank, 0), value=1.0))
         self._factor = sturdy_cholesky(gram)
 
-    def solve(self, force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+    def solve(self, force: Tensor, low_rank_gap: Tensor | float, gap: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`gap` comes, and `m` is returned, in two parts: for the low-rank factor and for the coupling rows."""
         half = times(self._root.mT, self._system.by_block(force)).flatten(1)
-        m = cholesky_solve(self._factor, times(self._whitened.mT, half) - gap)
-        return times(self._root, self._system.by_block(half - times(self._whitened, m))).flatten(1), m
+        right = torch.cat([times(self._low_rank.mT, half) - low_rank_gap, times(self._coupling.mT, half) - gap], -1)
+        m, y = cholesky_solve(self._factor, right).tensor_split([self._low_rank.shape[-1]], -1)
+        half = half - times(self._low_rank, m) - times(self._coupling, y)
+        return times(self._root, self._system.by_block(half)).flatten(1), m, y
 
 
 class _ActiveSolver:
@@ -121,14 +127,17 @@ class _ActiveSolver:
         self._border = _Border(system, self._blocks.root, strength, 1 - strength + 1e-12)
 
     def solve(self, force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
-        system, columns, rank = self._system, self._border.columns, self._system.factor.shape[-1]
-        own, shared = system.split_rows(gap)
+        system, (own, shared) = self._system, self._system.split_rows(gap)
         start = self._blocks.onto_rows(own)
-        gap = torch.nn.functional.pad(shared * self._shared, (rank, 0)) - times(columns.mT, start.flatten(1))
-        z, m = self._border.solve(force - system.blocks.hessian(start).flatten(1), gap)
-        z = z + start.flatten(1)
-        unbalanced = system.by_block(force - times(columns, m)) - system.blocks.hessian(system.by_block(z))
-        return z, torch.cat([self._blocks.balancing(unbalanced, own).flatten(1), m[:, rank:]], -1)
+        z, m, y = self._border.solve(
+            force - system.blocks.hessian(start).flatten(1),
+            -times(system.factor.mT, start.flatten(1)),
+            (shared - times(system.coupling, start.flatten(1))) * self._shared,
+        )
+        z, y = z + start.flatten(1), y * self._shared
+        force = force - times(system.factor, m) - times(system.coupling.mT, y)
+        unbalanced = system.by_block(force) - system.blocks.hessian(system.by_block(z))
+        return z, torch.cat([self._blocks.balancing(unbalanced, own).flatten(1), y], -1)
 
     def shortest(self, multipliers: Tensor, units: Tensor) -> Tensor:
         own, shared = self._system.split_rows(multipliers)
