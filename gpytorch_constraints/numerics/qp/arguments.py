@@ -32,11 +32,10 @@ _MOST_ENTRIES = 2**30
 
 
 class Arguments(NamedTuple):
-    """`items` is Q and p, then the matrix and limits of each kind of row that is present. `tensors` define them."""
+    """`named` is Q and p, then the matrix and limits of each kind of row that is present. `tensors` define them."""
 
-    items: list[Matrix]
+    named: dict[str, Matrix]
     tensors: list[Tensor]
-    num_equalities: int
     batch_shape: torch.Size
     dtype: torch.dtype
 
@@ -70,15 +69,12 @@ def checked(*raw: Any) -> Arguments:
     batch_shape = batches["Q"]
     if len(set(batches.values())) > 1:
         batch_shape = broadcast_shape(**{f"{name}'s batch": shape for name, shape in batches.items()})
-    _check_size(batch_shape.numel() * num_rows * (size if isinstance(named["Q"], Tensor) else 8))
     if not all(isinstance(item, Tensor) and item.is_cpu for item in named.values()):
         device = next(item.device for item in raw if isinstance(item, Tensor | LinearOperator) and 0 not in item.shape)
         named = {name: item.to(device) if isinstance(item, Tensor) else item for name, item in named.items()}
     tensors = [tensor for item in named.values() for tensor in defining_tensors(item)]
-    if not math.isfinite(sum(map(_total, tensors))):
-        _check_values(named)
-    num_equalities = named["b"].shape[-1] if "b" in named else 0
-    return Arguments(list(named.values()), tensors, num_equalities, batch_shape, common_dtype(*(given or tensors)))
+    _check_size(max(batch_shape.numel() * num_rows * 8, *map(Tensor.numel, tensors)))
+    return Arguments(named, tensors, batch_shape, common_dtype(*(given or tensors)))
 
 
 def defining_tensors(item: Matrix) -> tuple[Tensor, ...]:
@@ -98,9 +94,10 @@ def _converted(item: Any, name: str) -> Matrix:
 
 
 def _total(tensor: Tensor) -> float:
+    """A number that is finite only if every entry is."""
     if tensor.dtype is torch.float64 and tensor.is_cpu and tensor.numel() <= _FEW_ENTRIES:
         return np.vdot(array := to_numpy(tensor), array)
-    return tensor.detach().sum().item()
+    return tensor.sum().item()
 
 
 def _check_values(named: dict[str, Matrix]) -> None:
@@ -123,7 +120,10 @@ def _check_size(entries: int) -> None:
 
 def as_problem(arguments: Arguments, solver: str) -> tuple[Problem, Packed | None]:
     """The problem in the form that suits it, and the places of its variables and rows if that form is structured."""
-    (Q, p, *rest), _, num_equalities, batch_shape, _ = arguments
+    named, tensors, batch_shape, _ = arguments
+    if not math.isfinite(sum(map(_total, tensors))):
+        _check_values(named)
+    (Q, p, *rest), num_equalities = named.values(), named["b"].shape[-1] if "b" in named else 0
     members, size = batch_shape.numel(), p.shape[-1]
     # Without any row, one that always holds spares the solvers their empty cases.
     matrices, limits = rest[::2] or [p.new_zeros(1, size)], rest[1::2] or [p.new_full((1,), math.inf)]

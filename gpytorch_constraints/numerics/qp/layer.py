@@ -58,7 +58,7 @@ class QPLayer(nn.Module):
         """
         arguments = checked(Q, p, G, h, A, b)
         if 0 in arguments.batch_shape:
-            empty = arguments.items[1].new_zeros(*arguments.batch_shape, arguments.items[1].shape[-1])
+            empty = arguments.named["p"].expand(*arguments.batch_shape, -1)
             return sum((tensor.sum() for tensor in arguments.tensors), empty).to(arguments.dtype)
         return _Solve.apply(arguments, self.solver, *arguments.tensors)
 
@@ -71,12 +71,15 @@ class _Solve(torch.autograd.Function):
     def forward(ctx: Any, arguments: Arguments, solver: str, *tensors: Tensor) -> Tensor:
         with torch.inference_mode(), np.errstate(all="ignore"):  # NaN marks a failed attempt, and is checked for
             problem, ctx.packed = as_problem(arguments, solver)
-            eps = torch.finfo(arguments.items[0].dtype).eps
+            eps = torch.finfo(arguments.named["Q"].dtype).eps
             ctx.point, ctx.factored = solve(problem, solver, eps, arguments.batch_shape)
         ctx.system, ctx.arguments = problem.system, arguments
         ctx.save_for_backward(*tensors)
         z = ctx.point.z if ctx.packed is None else ctx.point.z[:, ctx.packed.variables]
-        return to_torch(z.reshape(*arguments.batch_shape, -1)).to(arguments.dtype, copy=True)
+        z = to_torch(z.reshape(*arguments.batch_shape, -1)).to(arguments.dtype, copy=True)
+        if arguments.dtype != torch.float64 and z.isinf().any():
+            raise ValueError(f"The solution is too large for {arguments.dtype}. Pass float64, or rescale the problem.")
+        return z
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -102,7 +105,7 @@ def _gradients(solved: Any, upstream: Tensor) -> list[Tensor | None]:
     """With `Q dz + C'dy = -upstream` and `C dz = 0` on the active rows, the gradients are `dz` in p, `-dy` in the
     limits, `(dz z' + z dz') / 2` in Q, and `dy z' + y dz'` in the rows.
     """
-    packed, z, items, batch_shape = solved.packed, solved.point.z, solved.arguments.items, solved.arguments.batch_shape
+    packed, z, (named, _, batch_shape, _) = solved.packed, solved.point.z, solved.arguments
     force = -like(z, upstream.double()).reshape(len(z), -1)
     if packed is not None:
         force = torch.zeros_like(z).index_copy_(1, packed.variables, force)
@@ -115,8 +118,8 @@ def _gradients(solved: Any, upstream: Tensor) -> list[Tensor | None]:
         return namespace(first).concatenate([first, second], -1).reshape(*batch_shape, 2, -1)
 
     primal, swapped, dual = pair(z, dz), pair(dz, z), pair(dy, y)
-    gradients, start = [*_outer(items[0], 0.5 * swapped, primal), to_torch(swapped[..., 0, :])], 0
-    for matrix in items[2::2]:
+    gradients, start = [*_outer(named["Q"], 0.5 * swapped, primal), to_torch(swapped[..., 0, :])], 0
+    for matrix in (named[name] for name in "GA" if name in named):
         own, start = dual[..., start : start + matrix.shape[-2]], start + matrix.shape[-2]
         gradients += [*_outer(matrix, own, primal), to_torch(-own[..., 0, :])]
     return gradients

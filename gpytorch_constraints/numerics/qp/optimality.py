@@ -12,10 +12,11 @@ EXACT = 1e-13  # an error that is rounding
 ACCEPTABLE = 1e-9
 INDEPENDENT = 1e-11  # the least relative singular value of independent rows
 _SLACK_ALLOWANCE, _GAP_ALLOWANCE = 10, 1000  # rows and the objective may be off by this many times the error
+_FAR = 1e4
 _FLOOR = 1e-4  # an entry is measured against no less than this share of the largest of its kind
 
 
-def assess(problem: Problem, z: Array, multipliers: Array, least_size: float = 0.0) -> tuple[Array, Point]:
+def assess(problem: Problem, z: Array, multipliers: Array, normalised: bool = False) -> tuple[Array, Point]:
     """Each member's largest residual, relative to the terms that cancel in it, and the point with its active set.
 
     Multipliers that are negative, or on rows with slack, are dropped, and so show up as a residual force. The error of
@@ -23,7 +24,10 @@ def assess(problem: Problem, z: Array, multipliers: Array, least_size: float = 0
     """
     system, linear, limit, equal = problem
     xp, sizes, reach, slope = namespace(z), system.map(lambda part: once_if_shared(abs, part)), abs(z), abs(linear)
-    reach += _FLOOR * largest(reach) + least_size
+    floor = _FLOOR * largest(reach)
+    # With the units known, a solution may be zero, and a point gains no further excuse by going very far out.
+    reach += floor.clip(1e-7, _FLOOR * _FAR) if normalised else floor
+    near = reach.clip(max=_FAR) if normalised else reach
     used = limit < math.inf
     limit = xp.where(used, limit, 0.0)
     overshoot = system.rows(z) - limit
@@ -31,14 +35,14 @@ def assess(problem: Problem, z: Array, multipliers: Array, least_size: float = 0
     bound = equal | ((multipliers > 0) & (excess > -ACCEPTABLE))
     multipliers = xp.where(bound, multipliers, 0.0)
 
-    bend, bend_terms, pull = system.hessian(z), sizes.hessian(reach), slope + sizes.rows_transposed(abs(multipliers))
+    bend, bend_terms, pull = system.hessian(z), sizes.hessian(near), slope + sizes.rows_transposed(abs(multipliers))
     force, terms = bend + linear + system.rows_transposed(multipliers), bend_terms + pull
     # Far out along a direction without curvature, the rounding in Q z would excuse any residual, and hide that the
     # problem is unbounded. So the residual must also be small beside the other forces, unless p is zero.
     ceiling = xp.where(largest(slope) > 0, 1e6 * largest(pull), math.inf)
     terms = xp.minimum(terms + (_FLOOR * largest(terms) + 1e-300), ceiling)
     # Where there is no interior, huge multipliers that cancel would excuse any residual too. The duality gap shows it.
-    objective = abs(dot(z, bend)) + abs(dot(z, linear)) + _FLOOR * dot(reach, bend_terms + slope)
+    objective = abs(dot(z, bend)) + abs(dot(z, linear)) + _FLOOR * dot(near, bend_terms + slope)
     gap = abs(dot(z, force)) + abs(dot(multipliers, overshoot))
     gap /= xp.where(objective > 0, _GAP_ALLOWANCE * objective, math.inf)
 
@@ -84,7 +88,7 @@ def refine(
         dz, dy = solve(force - system.hessian(z) - system.rows_transposed(y), (gap - system.rows(z)) * active)
         z, y = z + dz, y + dy
         change = float((largest(dz) / largest(z)).nan_to_num(0.0, 0.0).max())
-        if change < 1e-13 or change > previous / 2:
+        if change < 1e-15 or change > previous / 2:
             break
         previous = change
     return z, y

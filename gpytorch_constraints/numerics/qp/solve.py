@@ -69,8 +69,9 @@ class _Search:
         self._cheaply = [None] if isinstance(problem.system, Dense) else self._by_rank
 
     def start_from(self, error: Tensor, point: Point) -> None:
-        self._error, self._point = error.nan_to_num(torch.inf, torch.inf), point
-        members = (self._error.isfinite() & (self._error > EXACT)).nonzero().squeeze(-1)
+        """Keep the members that are exact, and polish those that came near."""
+        self._error, self._point = error.where(error <= EXACT, torch.inf), point
+        members = (error > EXACT).nonzero().squeeze(-1)
         if len(members):
             scaled = self._scaled(members)
             self._polish(members, scaled, scaled.convert(point.take(members)), self._cheaply)
@@ -159,7 +160,7 @@ class _Search:
 
     def _record(self, members: Tensor, scaled: Scaled, point: Point) -> None:
         """Keep the answers that are better."""
-        error, point = assess(scaled.problem, point.z, point.multipliers, least_size=1e-7)
+        error, point = assess(scaled.problem, point.z, point.multipliers, normalised=True)
         # A limit too large to matter was dropped in scaling, and must still hold.
         original = self._problem.take(members)
         point = scaled.restore(point)
