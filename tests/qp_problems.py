@@ -5,6 +5,7 @@ import math
 
 import clarabel
 import numpy as np
+import pytest
 import scipy.optimize
 import scipy.sparse
 import torch
@@ -95,6 +96,21 @@ def least_distance(Q, p, G, *, factor=None):
 
 def objective(Q, p, z):
     return (z @ Q @ z / 2 + p @ z).item()
+
+
+def assert_optimal(z, Q, p, G, h, A, b, best=None):
+    best = objective(Q, p, reference(Q, p, G, h, A, b) if best is None else best)
+    assert objective(Q, p, z) == pytest.approx(best, rel=1e-6, abs=1e-7)
+    assert (torch.cat([G @ z - h, (A @ z - b).abs()]) < 1e-6 * torch.cat([h, b]).abs().clamp_min(1)).all()
+
+
+def cvxqp(size, equalities):
+    """The CVXQP family of CUTE, which is part of the Maros-Meszaros set."""
+    i, identity = torch.arange(1, size + 1), torch.eye(size, dtype=F64)
+    terms = identity + identity[(2 * i - 1) % size] + identity[(3 * i - 1) % size]
+    A = (identity + 2 * identity[(4 * i - 1) % size] + 3 * identity[(5 * i - 1) % size])[:equalities]
+    h = torch.tensor([-0.1, 10], dtype=F64).repeat_interleave(size)
+    return [terms.T @ (i[:, None] * terms), 0 * h[:size], torch.cat([-identity, identity]), h, A, 6 + 0 * A[:, 0]]
 
 
 def planted_qp(size, seed):

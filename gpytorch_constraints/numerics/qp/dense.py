@@ -62,17 +62,17 @@ class Dense(NamedTuple):
         return system, lambda u: times(transform, u), lambda z: times(transform.mT, z)
 
     def convexified(self, eps: float) -> tuple["Dense", Tensor]:
-        rounding = 1e-14 * self.diagonal().amax(-1, keepdim=True).expand_as(self.diagonal()) + 1e-300
-        failed = torch.linalg.cholesky_ex(self.Q + torch.diag_embed(rounding)).info > 0
-        if not failed.any():
-            return self, failed
+        rounding = (2 * DEFINITE * self.diagonal().amax(-1) + 1e-300)[..., None, None] * _identity(self.Q)
+        sign = (torch.linalg.cholesky_ex(self.Q - rounding).info == 0).int()
+        if sign.all() or not (failed := torch.linalg.cholesky_ex(self.Q + rounding).info > 0).any():
+            return self, sign
         values, vectors = torch.linalg.eigh(self.Q[failed])
-        concave, size = torch.zeros_like(failed), values.abs().amax(-1)
-        concave[failed] = values[..., 0] < -max(1e-10, 10 * eps * math.sqrt(values.shape[-1])) * size
-        negative = values.where(values < -1e-14 * size.unsqueeze(-1), 0.0)
+        size = values.abs().amax(-1)
+        sign[failed] = -(values[..., 0] < -max(1e-10, 10 * eps * math.sqrt(values.shape[-1])) * size).int()
+        negative = values.where(values < -DEFINITE * size.unsqueeze(-1), 0.0)
         Q = self.Q.clone()
         Q[failed] -= 2 * vectors * negative.unsqueeze(-2) @ vectors.mT
-        return Dense(Q, self.C), concave
+        return Dense(Q, self.C), sign
 
     def newton_factor(self, weights: Tensor, ridge: Tensor, careful: bool) -> Tensor:
         if careful:  # QR never forms the products in which large weights swamp small curvature

@@ -12,37 +12,41 @@ EXACT = 1e-13  # an error that is rounding
 ACCEPTABLE = 1e-9
 INDEPENDENT = 1e-11  # the least relative singular value of independent rows
 _SLACK_ALLOWANCE, _GAP_ALLOWANCE = 10, 1000  # rows and the objective may be off by this many times the error
-_FAR = 1e4
 _FLOOR = 1e-4  # an entry is measured against no less than this share of the largest of its kind
 
 
-def assess(problem: Problem, z: Array, multipliers: Array, normalised: bool = False) -> tuple[Array, Point]:
+def assess(problem: Problem, z: Array, multipliers: Array, far: Tensor | None = None) -> tuple[Array, Point]:
     """Each member's largest residual, relative to the terms that cancel in it, and the point with its active set.
 
     Multipliers that are negative, or on rows with slack, are dropped, and so show up as a residual force. The error of
     a point that is not finite is NaN.
+
+    Far out along a direction without curvature, the rounding in `Q z` would excuse any residual, and hide that the
+    problem is unbounded. So a normalised problem comes with a column `far`, beyond which z excuses no more, unless
+    active limits hold it there. In unknown units, the residual must instead be small beside the forces other than Q's.
     """
     system, linear, limit, equal = problem
     xp, sizes, reach, slope = namespace(z), system.map(lambda part: once_if_shared(abs, part)), abs(z), abs(linear)
-    floor = _FLOOR * largest(reach)
-    # With the units known, a solution may be zero, and a point gains no further excuse by going very far out.
-    reach += floor.clip(1e-7, _FLOOR * _FAR) if normalised else floor
-    near = reach.clip(max=_FAR) if normalised else reach
-    used = limit < math.inf
+    floor, used = _FLOOR * largest(reach), limit < math.inf
+    reach += floor if far is None else floor.clip(1e-7, 1.0)
     limit = xp.where(used, limit, 0.0)
     overshoot = system.rows(z) - limit
     excess = xp.where(used, overshoot / (_SLACK_ALLOWANCE * (sizes.rows(reach) + abs(limit)) + 1e-300), -1.0)
     bound = equal | ((multipliers > 0) & (excess > -ACCEPTABLE))
     multipliers = xp.where(bound, multipliers, 0.0)
 
-    bend, bend_terms, pull = system.hessian(z), sizes.hessian(near), slope + sizes.rows_transposed(abs(multipliers))
-    force, terms = bend + linear + system.rows_transposed(multipliers), bend_terms + pull
-    # Far out along a direction without curvature, the rounding in Q z would excuse any residual, and hide that the
-    # problem is unbounded. So the residual must also be small beside the other forces, unless p is zero.
-    ceiling = xp.where(largest(slope) > 0, 1e6 * largest(pull), math.inf)
-    terms = xp.minimum(terms + (_FLOOR * largest(terms) + 1e-300), ceiling)
+    if far is not None:
+        reach = reach.minimum(largest(limit * bound).maximum(far))
+    bend, bend_terms, pull = system.hessian(z), sizes.hessian(reach), slope + sizes.rows_transposed(abs(multipliers))
+    force, terms, cancelled = bend + linear + system.rows_transposed(multipliers), bend_terms + pull, bend_terms + slope
+    terms, cancelled = terms + (_FLOOR * largest(terms) + 1e-300), dot(reach, cancelled)
+    if far is None:
+        terms = xp.minimum(terms, 1e6 * largest(pull) + 1e-300)
+    else:
+        cancelled = cancelled.minimum(far**2)
+
     # Where there is no interior, huge multipliers that cancel would excuse any residual too. The duality gap shows it.
-    objective = abs(dot(z, bend)) + abs(dot(z, linear)) + _FLOOR * dot(near, bend_terms + slope)
+    objective = abs(dot(z, bend)) + abs(dot(z, linear)) + _FLOOR * cancelled
     gap = abs(dot(z, force)) + abs(dot(multipliers, overshoot))
     gap /= xp.where(objective > 0, _GAP_ALLOWANCE * objective, math.inf)
 

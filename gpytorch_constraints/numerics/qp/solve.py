@@ -24,6 +24,7 @@ from .structured import Structured
 from .system import Point, Problem
 
 _POLISH_ROUNDS = 6
+_FAR = 1e4  # in a normalised problem that might be unbounded
 _LIKELY = 1e-6  # short of a proof, but the best explanation of a failure
 # From these numbers of variables on, sparse factors beat dense ones, and then daqp.
 _SPARSE_BEATS_DENSE, _SPARSE_BEATS_DAQP = 150, 500
@@ -64,6 +65,7 @@ class _Search:
         self._eps, self._acceptable = eps, max(ACCEPTABLE, eps / 4)
         self._point = Point(torch.zeros_like(linear), torch.zeros_like(limit), equal.expand_as(limit).clone())
         self._error, self._infeasible, self._unbounded = (torch.full_like(linear[:, 0], torch.inf) for _ in range(3))
+        self._definite = torch.zeros_like(self._error, dtype=torch.bool)
         # Ways to polish. Float32 input turns dependent rows into nearly dependent ones, which must be left out too.
         self._by_rank: Sequence[float | None] = sorted({INDEPENDENT, max(INDEPENDENT, 10 * eps)})
         self._cheaply = [None] if isinstance(problem.system, Dense) else self._by_rank
@@ -114,7 +116,9 @@ class _Search:
         method = InteriorPoint(problem, style)
         yield from method
         self._infeasible[members] = self._infeasible[members].minimum(method.infeasible.squeeze(-1))
-        self._unbounded[members] = self._unbounded[members].minimum(method.unbounded.squeeze(-1))
+        self._unbounded[members] = self._unbounded[members].minimum(
+            method.unbounded.squeeze(-1).masked_fill(self._definite[members], torch.inf)
+        )
 
     def _attempt(
         self, members: Tensor, method: _Method, whiten: bool, precisions: Sequence[float | None], sparse: bool = False
@@ -131,7 +135,8 @@ class _Search:
         if sparse and isinstance(problem.system, Dense):
             problem = problem._replace(system=Sparse.of(problem.system))
         scaled = normalised(problem)
-        system, concave = scaled.problem.system.convexified(self._eps)
+        system, sign = scaled.problem.system.convexified(self._eps)
+        self._definite[members], concave = sign > 0, sign < 0
         if concave.any():
             raise ValueError(
                 f"Q{self._where(members[concave])} has a negative eigenvalue beyond rounding, so the problem is not "
@@ -160,7 +165,8 @@ class _Search:
 
     def _record(self, members: Tensor, scaled: Scaled, point: Point) -> None:
         """Keep the answers that are better."""
-        error, point = assess(scaled.problem, point.z, point.multipliers, normalised=True)
+        far = torch.full_like(point.z[:, :1], _FAR).masked_fill_(self._definite[members, None], torch.inf)
+        error, point = assess(scaled.problem, point.z, point.multipliers, far)
         # A limit too large to matter was dropped in scaling, and must still hold.
         original = self._problem.take(members)
         point = scaled.restore(point)

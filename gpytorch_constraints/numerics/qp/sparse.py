@@ -56,8 +56,8 @@ class Sparse(NamedTuple):
         return self, torch.clone, torch.clone  # any other coordinates would fill the matrices in
 
     def convexified(self, eps: float) -> tuple["Sparse", Tensor]:
-        convex, concave = Dense(_tensor(self.Q.toarray()), _tensor(self.C[:0].toarray())).convexified(eps)
-        return Sparse(csr_matrix(convex.Q[0].numpy()), self.C), concave
+        convex, sign = Dense(_tensor(self.Q.toarray()), _tensor(self.C[:0].toarray())).convexified(eps)
+        return Sparse(csr_matrix(convex.Q[0].numpy()), self.C), sign
 
     def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
         used, size = np.flatnonzero(_array(weights)), self.Q.shape[0]

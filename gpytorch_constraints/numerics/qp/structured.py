@@ -68,8 +68,8 @@ class Structured(NamedTuple):
         )
 
     def convexified(self, eps: float) -> tuple["Structured", Tensor]:
-        blocks, concave = self.blocks.convexified(eps)
-        return self._replace(blocks=blocks), concave.any(-1)
+        blocks, sign = self.blocks.convexified(eps)
+        return self._replace(blocks=blocks), sign.amin(-1)
 
     def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
         own, shared = self.split_rows(weights)

@@ -44,7 +44,10 @@ class System(Protocol):
         """The system in coordinates `u`, with `z = T u`, that undo Q's ill-conditioning; then `T` and `T'`."""
 
     def convexified(self, eps: float) -> tuple["System", Tensor]:
-        """The system without negative curvature of the size of rounding, and which members have more than that."""
+        """The system without negative curvature of the size of rounding, and the sign of each member's least curvature.
+
+        The sign is 0 unless it is beyond doubt.
+        """
 
     def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
         """From `force` and `gap` to the `z` and `y` with `Q z + ridge z + C'y = force` and `y = weights (C z - gap)`.

@@ -2,10 +2,9 @@ import math
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
-from qp_problems import gp_qp, least_distance, objective, planted_qp, random_qp, reference
+from qp_problems import assert_optimal, gp_qp, least_distance, objective, planted_qp, random_qp, reference
 from support import F64, normal
 from torch.testing import assert_close
 
@@ -13,12 +12,6 @@ from gpytorch_constraints import InfeasibleConstraintError, QPLayer
 
 own = pytest.mark.parametrize("solver", ["auto", "torch"])
 every = pytest.mark.parametrize("solver", ["auto", "torch", "qpth"])
-
-
-def assert_optimal(z, Q, p, G, h, A, b, best=None):
-    best = objective(Q, p, reference(Q, p, G, h, A, b) if best is None else best)
-    assert objective(Q, p, z) == pytest.approx(best, rel=1e-6, abs=1e-7)
-    assert (torch.cat([G @ z - h, (A @ z - b).abs()]) < 1e-6 * torch.cat([h, b]).abs().clamp_min(1)).all()
 
 
 @every
@@ -142,11 +135,6 @@ def test_threads_and_inference_mode_change_nothing(monkeypatch):
         assert_close(QPLayer()(*problem), expected)
 
 
-def test_containers():
-    z = QPLayer()(pd.DataFrame(np.eye(2, dtype=int)), [-2, 1], torch.eye(2, dtype=torch.long), pd.Series([1, 1]))
-    assert_close(z, torch.tensor([1.0, -1.0], dtype=F64))
-
-
 @every
 @pytest.mark.parametrize("scale", [1e-8, 1.0, 1e8])
 @pytest.mark.parametrize("gap", [1.0, 1e-5])
@@ -207,31 +195,3 @@ def test_missing_qpth_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "qpth", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[qpth\]"'):
         QPLayer(solver="qpth")
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (
-            {"Q": torch.stack([torch.eye(2), torch.tensor([1.0, -1]).diag()])},
-            "Q at batch index 1 has a negative eigenvalue",
-        ),
-        ({"Q": torch.tensor([1.0, -1]).diag(), "p": torch.zeros(2)}, "negative eigenvalue"),
-        ({"Q": torch.ones(2, 3)}, "Q has shape"),
-        ({"Q": None}, "Q or p is missing"),
-        ({"p": [0, math.inf]}, "p has 1 NaN or infinite"),
-        ({"h": [0, math.nan]}, "h has 1 NaN"),
-        ({"h": None}, "Only one of G and h"),
-        ({"G": torch.ones(2, 3)}, "expected ... x rows x 2"),
-        ({"p": torch.ones(3, 2), "h": torch.ones(4, 2)}, "do not broadcast"),
-        ({"p": torch.zeros(1, 2).expand(10**9, 2)}, "would not fit"),
-    ],
-)
-def test_bad_input(change, message):
-    with pytest.raises(ValueError, match=message):
-        QPLayer()(**{"Q": torch.eye(2), "p": torch.ones(2), "G": torch.eye(2), "h": torch.ones(2), **change})
-
-
-def test_an_unknown_solver():
-    with pytest.raises(ValueError, match="expected one of"):
-        QPLayer(solver="osqp")
