@@ -27,7 +27,7 @@ from .packing import Matrix, Packed, pack
 from .system import Problem, System
 
 _FEW_VARIABLES = 200  # up to here, daqp on the dense form beats the structured one on a CPU
-_FEW_ENTRIES = 20_000  # up to here, NumPy beats torch on one problem, and starts no threads to compete with torch's
+_FEW_ENTRIES, _NUMPY_VARIABLES = 40_000, 100  # up to here, NumPy beats torch on one problem, and starts no threads
 _MOST_ENTRIES = 2**30
 
 
@@ -94,9 +94,8 @@ def _converted(item: Any, name: str) -> Matrix:
 
 
 def _total(tensor: Tensor) -> float:
-    """A number that is finite only if every entry is."""
     if tensor.dtype is torch.float64 and tensor.is_cpu and tensor.numel() <= _FEW_ENTRIES:
-        return np.vdot(array := to_numpy(tensor), array)
+        return np.add.reduce(to_numpy(tensor), None)
     return tensor.sum().item()
 
 
@@ -142,7 +141,7 @@ def as_problem(arguments: Arguments, solver: str) -> tuple[Problem, Packed | Non
         equal[num_rows - num_equalities :] = True
         return linear, limit, equal
 
-    small = with_daqp and members == 1 and entries <= _FEW_ENTRIES
+    small = with_daqp and members == 1 and size <= _NUMPY_VARIABLES and entries <= _FEW_ENTRIES
     if isinstance(Q, Tensor) or solver == "qpth":
         return dense(small), None
     if with_daqp and size <= _FEW_VARIABLES and entries <= _MOST_ENTRIES:

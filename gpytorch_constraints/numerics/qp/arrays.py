@@ -17,6 +17,7 @@ Array: TypeAlias = Any  # a Tensor or an ndarray
 
 DEFINITE = 1e-14  # the least relative pivot that is curvature and not rounding
 WELL_POSED = 1e-8  # the least at which plain Cholesky factors need no refinement
+_ONE_THREAD = 1000  # entries in a solve; for more, OpenBLAS starts threads, which then spin and compete with torch's
 
 
 def namespace(array: Array) -> Any:
@@ -28,7 +29,7 @@ def to_torch(array: Array) -> Tensor:
 
 
 def to_numpy(array: Array) -> np.ndarray:
-    return array if type(array) is np.ndarray else array.numpy(force=True)
+    return array if type(array) is np.ndarray else array.numpy()
 
 
 def like(model: Array, array: Array) -> Array:
@@ -94,7 +95,11 @@ def solve_lower(factor: Array, vectors: Array, *, transpose: bool = False) -> Ar
     if type(factor) is np.ndarray:
         if vectors.ndim == 2:
             return dtrsv(factor[0], vectors[0], lower=True, trans=transpose)[None]
-        return dtrsm(1.0, factor[0], vectors[0], side=1, lower=True, trans_a=not transpose)[None]
+        found, step = vectors[0].copy(), _ONE_THREAD // vectors.shape[-1]
+        for start in range(0, len(found), step):
+            part = found[start : start + step].T
+            part[...] = dtrsm(1.0, factor[0], part, lower=True, trans_a=transpose, overwrite_b=True)
+        return found[None]
 
     def solve(rows: Tensor) -> Tensor:
         lower = factor[0] if is_shared(factor) else factor

@@ -1,5 +1,6 @@
 """The QP layer: it calls a forward solver, and differentiates the optimality conditions."""
 
+import contextlib
 import math
 from typing import Any, NoReturn
 
@@ -69,15 +70,17 @@ class QPLayer(nn.Module):
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, arguments: Arguments, solver: str, *tensors: Tensor) -> Tensor:
-        with torch.inference_mode(), np.errstate(all="ignore"):  # NaN marks a failed attempt, and is checked for
+        with np.errstate(all="ignore"):  # NaN marks a failed attempt, and is checked for
             problem, ctx.packed = as_problem(arguments, solver)
             eps = torch.finfo(arguments.named["Q"].dtype).eps
-            ctx.point, ctx.factored = solve(problem, solver, eps, arguments.batch_shape)
+            # On small tensors, autograd's bookkeeping is a large part of the time.
+            with torch.inference_mode() if isinstance(problem.linear, Tensor) else contextlib.nullcontext():
+                ctx.point, ctx.factored = solve(problem, solver, eps, arguments.batch_shape)
         ctx.system, ctx.arguments = problem.system, arguments
         ctx.save_for_backward(*tensors)
         z = ctx.point.z if ctx.packed is None else ctx.point.z[:, ctx.packed.variables]
-        z = to_torch(z.reshape(*arguments.batch_shape, -1)).to(arguments.dtype, copy=True)
-        if arguments.dtype != torch.float64 and z.isinf().any():
+        z = to_torch(z.reshape(*arguments.batch_shape, -1) + 0.0)  # a copy, which the user may overwrite
+        if arguments.dtype != torch.float64 and (z := z.to(arguments.dtype)).isinf().any():
             raise ValueError(f"The solution is too large for {arguments.dtype}. Pass float64, or rescale the problem.")
         return z
 

@@ -33,7 +33,7 @@ def assess(problem: Problem, z: Array, multipliers: Array, far: Tensor | None = 
     overshoot = system.rows(z) - limit
     excess = xp.where(used, overshoot / (_SLACK_ALLOWANCE * (sizes.rows(reach) + abs(limit)) + 1e-300), -1.0)
     bound = equal | ((multipliers > 0) & (excess > -ACCEPTABLE))
-    multipliers = xp.where(bound, multipliers, 0.0)
+    multipliers = multipliers * bound
 
     if far is not None:
         reach = reach.minimum(largest(limit * bound).maximum(far))

@@ -111,7 +111,8 @@ def _pieces(matrix: Matrix, row: int, scale: Tensor | None) -> Iterator[_Piece]:
 
 def _split_by_block(pieces: list[_Piece], starts: list[int]) -> tuple[list[_Piece], list[_Piece]]:
     """Sort full-width rows by where they are non-zero: within one block, or coupling several."""
-    within, shared = [], []
+    within: list[_Piece] = []
+    shared: list[_Piece] = []
     for piece in pieces:
         if piece.matrix.shape[-1] < starts[-1]:
             within.append(piece)

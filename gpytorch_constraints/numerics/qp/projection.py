@@ -102,9 +102,10 @@ def _by_generating_rows(rows: Tensor, limit: Tensor, equal: Tensor) -> tuple[Ten
         # A row that has had to come back stays, so the rounds cannot cycle.
         chosen = equal | (multipliers != 0) | (times_chosen > 1)
         chosen[candidates[worst > _TOLERANCE]] = True
-        basis, reduced = torch.linalg.qr(rows[chosen].mT)
-        within = Polyhedra(reduced.mT[None], limit[None, chosen], equal[chosen])
-        step, found = within.nearest(torch.zeros_like(basis[:1]), multipliers[None, chosen] != 0)
-        u, multipliers = basis @ step[0], torch.zeros_like(limit).masked_scatter_(chosen, found)
+        reflectors, scales = torch.geqrf(rows[chosen].mT)
+        within = Polyhedra(reflectors[: len(scales)].triu().mT[None], limit[None, chosen], equal[chosen])
+        step, found = within.nearest(torch.zeros_like(scales[None]), multipliers[None, chosen] != 0)
+        u = torch.ormqr(reflectors, scales, torch.nn.functional.pad(step, (0, len(u) - len(scales))).mT).squeeze(-1)
+        multipliers = torch.zeros_like(limit).masked_scatter_(chosen, found)
         steps_left -= within.steps
     return u * torch.nan, multipliers
