@@ -25,7 +25,7 @@ class QPLayer(nn.Module):
 
     Args:
         solver: "torch" is a batched interior-point method on any device. On a CPU, "auto" first tries faster methods
-            built on daqp, which need a definite Q. "qpth" needs the extra of that name.
+            built on daqp and on sparse factors. "qpth" needs the extra of that name.
 
     Example:
         >>> QPLayer()(torch.eye(2), torch.tensor([-2.0, 1.0]), torch.eye(2), torch.ones(2))
