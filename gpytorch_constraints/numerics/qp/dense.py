@@ -86,6 +86,7 @@ class Dense(NamedTuple):
         if careful:
             bounds = self.C.count_nonzero(-1) < 2
             stiff = (weights > _STIFF) & ~bounds
+            # With very many stiff rows, the QR factor below is the cheaper.
             if stiff.sum(-1).max() <= 2 * self.Q.shape[-1] + _SMALL:
                 return self._pivoted(weights, ridge, bounds, stiff)
         factor = self.newton_factor(weights, ridge, careful)

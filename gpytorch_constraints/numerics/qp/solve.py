@@ -24,7 +24,7 @@ from .structured import Structured
 from .system import Point, Problem
 
 _POLISH_ROUNDS = 6
-_FAR = 1e4  # in a normalised problem that might be unbounded
+_FAR_OUT = 1e4  # for `assess`, in a normalised problem that might be unbounded
 _LIKELY = 1e-6  # short of a proof, but the best explanation of a failure
 # From these numbers of variables on, sparse factors beat dense ones, and then daqp.
 _SPARSE_BEATS_DENSE, _SPARSE_BEATS_DAQP = 150, 500
@@ -116,9 +116,8 @@ class _Search:
         method = InteriorPoint(problem, style)
         yield from method
         self._infeasible[members] = self._infeasible[members].minimum(method.infeasible.squeeze(-1))
-        self._unbounded[members] = self._unbounded[members].minimum(
-            method.unbounded.squeeze(-1).masked_fill(self._definite[members], torch.inf)
-        )
+        unbounded = method.unbounded.squeeze(-1).masked_fill(self._definite[members], torch.inf)
+        self._unbounded[members] = self._unbounded[members].minimum(unbounded)
 
     def _attempt(
         self, members: Tensor, method: _Method, whiten: bool, precisions: Sequence[float | None], sparse: bool = False
@@ -165,7 +164,7 @@ class _Search:
 
     def _record(self, members: Tensor, scaled: Scaled, point: Point) -> None:
         """Keep the answers that are better."""
-        far = torch.full_like(point.z[:, :1], _FAR).masked_fill_(self._definite[members, None], torch.inf)
+        far = torch.full_like(point.z[:, :1], _FAR_OUT).masked_fill_(self._definite[members, None], torch.inf)
         error, point = assess(scaled.problem, point.z, point.multipliers, far)
         # A limit too large to matter was dropped in scaling, and must still hold.
         original = self._problem.take(members)
