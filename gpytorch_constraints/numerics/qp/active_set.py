@@ -30,12 +30,15 @@ class Factored(NamedTuple):
 
 
 def packed_rows(rows: Tensor, active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The active rows moved to the front and padded with zero rows; their indices; and which are not padding."""
+    """The active rows moved to the front and padded with zero rows; their indices; and which are not padding.
+
+    `active` may also hold ranks, and then rows of a higher rank come first.
+    """
     present, index = active.sort(dim=-1, descending=True, stable=True)
-    width = max(1, int(active.sum(-1).max()))
+    width = max(1, int(active.count_nonzero(-1).max()))
     present, index = present[..., :width], index[..., :width]
     rows = rows.gather(-2, index.unsqueeze(-1).expand(*index.shape, rows.shape[-1]))
-    return rows.mul_(present.unsqueeze(-1)), index, present
+    return rows.mul_(present.unsqueeze(-1) != 0), index, present
 
 
 def quick_adjoint(factored: Factored, active: Array, force: Array) -> tuple[Array, Array, Array]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .active_set import packed_rows
 from .arrays import DEFINITE, checked_cholesky, cholesky_solve, sturdy_cholesky
 from .projection import Polyhedra
-from .structured import Structured, lower_gram
+from .structured import Structured, add_gram
 from .system import Problem
 
 # A step has a fixed cost, and each projection costs the share of the variables that active rows hold. Well before the
@@ -57,16 +57,16 @@ class _Dual:
         self._factor, self._rows = system.factor[0], system.blocks.C[0]
         self._by_block = system.by_block(system.factor)[0]
         self._blocks = Polyhedra(self._rows, system.by_block(problem.limit)[0], system.by_block(problem.equal[None])[0])
-        self._free_curvature = lower_gram(self._factor)
-        self._free_curvature.diagonal().add_(1.0)
-        self._curvature, self._active = self._free_curvature, torch.zeros_like(self._rows[..., 0], dtype=torch.bool)
+        identity = torch.eye(self._factor.shape[-1], dtype=torch.float64, device=self._factor.device)
+        self._curvature = add_gram(identity, self._factor)
+        self._active = torch.zeros_like(self._rows[..., 0], dtype=torch.bool)
         # p and F m cancel to many digits. So they meet once, before whitening, and the centre is updated from then on.
-        m = cholesky_solve(sturdy_cholesky(self._free_curvature), -transposed(problem.linear)[0] @ self._factor)
+        m = cholesky_solve(sturdy_cholesky(self._curvature), -transposed(problem.linear)[0] @ self._factor)
         centre = -transposed(problem.linear + problem.system.factor[0] @ m)
         self._unconstrained, self._spent = (m, system.by_block(centre)[0]), 0.0
 
     def maximise(self) -> tuple[Tensor, Tensor]:
-        at, rounding = self._evaluate(*self._unconstrained), _ROUNDING * self._free_curvature.diagonal().sqrt()
+        at, rounding = self._evaluate(*self._unconstrained), _ROUNDING * self._curvature.diagonal().sqrt()
         allowance, previous = 1, torch.inf
         # Where daqp fails, NaN ends the loop.
         while (at.gradient.abs() > (noise := allowance * rounding * (at.centre.norm() + at.u.norm()))).any():
@@ -88,18 +88,19 @@ class _Dual:
 
     def _newton_step(self, at: _Iterate) -> Tensor:
         active = at.multipliers != 0  # daqp keeps these rows independent
-        changed = (active != self._active).any(-1)
-        if 3 * changed.sum() > len(changed):
-            self._curvature = self._free_curvature - self._held(active, slice(None))
-        elif changed.any():
-            self._curvature = self._curvature + self._held(self._active, changed) - self._held(active, changed)
-        self._active = active
+        if not torch.equal(active, self._active):
+            self._update_curvature(active)
         return cholesky_solve(sturdy_cholesky(self._curvature), at.gradient)
 
-    def _held(self, active: Tensor, blocks: Tensor | slice) -> Tensor:
-        """`F'(I - P)F` for some blocks: the curvature that their active rows take away."""
-        rows, _, present = packed_rows(self._rows[blocks], active[blocks])
-        return lower_gram((torch.linalg.qr(rows.mT).Q.mT @ self._by_block[blocks])[present])
+    def _update_curvature(self, active: Tensor) -> None:
+        """Only the directions that rows newly hold, or have let go, change `F'PF`."""
+        # The rows that stay active come first, so the rest of each orthogonal basis spans those directions.
+        order = torch.stack([active, self._active]).int() + (active & self._active)
+        rows, _, order = packed_rows(self._rows.expand(2, -1, -1, -1), order)
+        directions, _, present = packed_rows(torch.linalg.qr(rows.mT).Q.mT, order == 1)
+        held, freed = (torch.cat(directions.unbind(), -2) @ self._by_block).chunk(2, -2)
+        add_gram(add_gram(self._curvature, freed[present[1]]), held[present[0]], -1.0)
+        self._active = active
 
     def _search(self, start: _Iterate, step: Tensor) -> _Iterate:
         """The full step, or else a point near the line's maximum. It uses slopes, as values drown in rounding."""

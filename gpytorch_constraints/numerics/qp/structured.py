@@ -12,7 +12,7 @@ from torch.linalg import solve_triangular
 from torch.nn.functional import pad
 
 from .active_set import NullSpaceSolver
-from .arrays import cholesky_solve, diagonal, sturdy_cholesky, times
+from .arrays import cholesky_solve, sturdy_cholesky, times
 from .dense import Dense
 from .system import Newton, Solve
 
@@ -105,8 +105,8 @@ class _Border:
             for columns in (system.factor, system.coupling.mT * strength.unsqueeze(-2))
         )
         rank, last = system.factor.shape[-1], [self._coupling.mT @ part for part in (self._low_rank, self._coupling)]
-        gram = torch.cat([pad(lower_gram(self._low_rank), (0, softness.shape[-1])), torch.cat(last, -1)], -2)
-        diagonal(gram).add_(pad(softness, (rank, 0), value=1.0))
+        gram = add_gram(torch.diag_embed(pad(softness, (rank, 0), value=1.0)), self._low_rank)
+        gram[:, rank:] += torch.cat(last, -1)
         self._factor = sturdy_cholesky(gram)
 
     def solve(self, force: Tensor, low_rank_gap: Tensor | float, gap: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -144,13 +144,12 @@ class _ActiveSolver:
         return torch.cat([self._blocks.shortest(own, self._system.split_rows(units)[0]).flatten(1), shared], -1)
 
 
-def lower_gram(columns: Tensor) -> Tensor:
-    """`columns.mT @ columns`, right in the lower triangle, which is all that a Cholesky factorisation reads."""
+def add_gram(matrix: Tensor, columns: Tensor, weight: float = 1.0) -> Tensor:
+    """Add `weight * columns.mT @ columns` in place, in the lower triangle: all that a Cholesky factor reads."""
+    add = Tensor.addmm_ if matrix.ndim == 2 else Tensor.baddbmm_
     width = columns.shape[-1]
-    gram = columns.new_zeros(*columns.shape[:-2], width, width)
     strip = max(72, width // 8)
     for start in range(0, width, strip):
-        gram[..., start : start + strip, : start + strip] = (
-            columns[..., start : start + strip].mT @ columns[..., : start + strip]
-        )
-    return gram
+        end = min(start + strip, width)
+        add(matrix[..., start:end, :end], columns[..., start:end].mT, columns[..., :end], alpha=weight)
+    return matrix
