@@ -9,9 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
+from torch.nn.functional import pad
 
-from .dense import Dense, NullSpaceSolver
-from .system import Newton, Solve, cholesky_solve, sturdy_cholesky, times
+from .active_set import NullSpaceSolver
+from .arrays import cholesky_solve, sturdy_cholesky, times
+from .dense import Dense
+from .system import Newton, Solve
 
 
 class Structured(NamedTuple):
@@ -65,23 +68,23 @@ class Structured(NamedTuple):
         )
 
     def convexified(self, eps: float) -> tuple["Structured", Tensor]:
-        blocks, concave = self.blocks.convexified(eps)
-        return self._replace(blocks=blocks), concave.any(-1)
+        blocks, sign = self.blocks.convexified(eps)
+        return self._replace(blocks=blocks), sign.amin(-1)
 
     def newton(self, weights: Tensor, ridge: Tensor, careful: bool) -> Newton:
         own, shared = self.split_rows(weights)
-        factor = self.blocks.newton_factor(own, ridge.unsqueeze(-1), careful)
+        factor = self.blocks.newton_factor(own, self.by_block(ridge.expand(self.factor.shape[:2])), careful)
         identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
-        strength, rank = shared.sqrt(), self.factor.shape[-1]
+        strength = shared.sqrt()
         border = _Border(self, solve_triangular(factor.mT, identity, upper=True), strength, torch.ones_like(shared))
 
         def solve(force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
             # The border gives the coupling rows' multipliers. Taken from z, they would carry its error times a weight.
             own_gap, shared_gap = self.split_rows(gap)
             force = force + self.blocks.rows_transposed(own * own_gap).flatten(1)
-            z, m = border.solve(force, torch.nn.functional.pad(strength * shared_gap, (rank, 0)))
+            z, _, m = border.solve(force, 0.0, strength * shared_gap)
             y = own * (self.blocks.rows(self.by_block(z)) - own_gap)
-            return z, torch.cat([y.flatten(1), strength * m[:, rank:]], -1)
+            return z, torch.cat([y.flatten(1), strength * m], -1)
 
         return solve
 
@@ -96,50 +99,57 @@ class _Border:
     """
 
     def __init__(self, system: Structured, root: Tensor, strength: Tensor, softness: Tensor) -> None:
-        self._system, self._root, self.columns = system, root, system.factor
-        if system.coupling.shape[-2]:
-            self.columns = torch.cat([system.factor, system.coupling.mT * strength.unsqueeze(-2)], -1)
-        self._whitened = (root.mT @ system.by_block(self.columns)).flatten(1, 2)
-        gram = lower_gram(self._whitened)
-        gram.diagonal(dim1=-2, dim2=-1).add_(torch.nn.functional.pad(softness, (system.factor.shape[-1], 0), value=1.0))
+        self._system, self._root = system, root
+        self._low_rank, self._coupling = (
+            (root.mT @ system.by_block(columns)).flatten(1, 2)
+            for columns in (system.factor, system.coupling.mT * strength.unsqueeze(-2))
+        )
+        rank, last = system.factor.shape[-1], [self._coupling.mT @ part for part in (self._low_rank, self._coupling)]
+        gram = add_gram(torch.diag_embed(pad(softness, (rank, 0), value=1.0)), self._low_rank)
+        gram[:, rank:] += torch.cat(last, -1)
         self._factor = sturdy_cholesky(gram)
 
-    def solve(self, force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
+    def solve(self, force: Tensor, low_rank_gap: Tensor | float, gap: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`gap` comes, and `m` is returned, in two parts: for the low-rank factor and for the coupling rows."""
         half = times(self._root.mT, self._system.by_block(force)).flatten(1)
-        m = cholesky_solve(self._factor, times(self._whitened.mT, half) - gap)
-        return times(self._root, self._system.by_block(half - times(self._whitened, m))).flatten(1), m
+        right = torch.cat([times(self._low_rank.mT, half) - low_rank_gap, times(self._coupling.mT, half) - gap], -1)
+        m, y = cholesky_solve(self._factor, right).tensor_split([self._low_rank.shape[-1]], -1)
+        half = half - times(self._low_rank, m) - times(self._coupling, y)
+        return times(self._root, self._system.by_block(half)).flatten(1), m, y
 
 
 class _ActiveSolver:
     def __init__(self, system: Structured, active: Tensor, precision: float) -> None:
         own, self._shared = system.split_rows(active)
-        self._system, self._blocks = system, NullSpaceSolver(system.blocks, own, precision, alone=False)
+        self._system, self._blocks = system, NullSpaceSolver(*system.blocks, own, precision, alone=False)
         strength = self._shared.to(system.factor)
         # A trace of softness lets coupling rows depend on other rows; refinement removes its error.
         self._border = _Border(system, self._blocks.root, strength, 1 - strength + 1e-12)
 
     def solve(self, force: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
-        system, columns, rank = self._system, self._border.columns, self._system.factor.shape[-1]
-        own, shared = system.split_rows(gap)
+        system, (own, shared) = self._system, self._system.split_rows(gap)
         start = self._blocks.onto_rows(own)
-        gap = torch.nn.functional.pad(shared * self._shared, (rank, 0)) - times(columns.mT, start.flatten(1))
-        z, m = self._border.solve(force - system.blocks.hessian(start).flatten(1), gap)
-        z = z + start.flatten(1)
-        unbalanced = system.by_block(force - times(columns, m)) - system.blocks.hessian(system.by_block(z))
-        return z, torch.cat([self._blocks.balancing(unbalanced, own).flatten(1), m[:, rank:]], -1)
+        z, m, y = self._border.solve(
+            force - system.blocks.hessian(start).flatten(1),
+            -times(system.factor.mT, start.flatten(1)),
+            (shared - times(system.coupling, start.flatten(1))) * self._shared,
+        )
+        z, y = z + start.flatten(1), y * self._shared
+        force = force - times(system.factor, m) - times(system.coupling.mT, y)
+        unbalanced = system.by_block(force) - system.blocks.hessian(system.by_block(z))
+        return z, torch.cat([self._blocks.balancing(unbalanced, own).flatten(1), y], -1)
 
     def shortest(self, multipliers: Tensor, units: Tensor) -> Tensor:
         own, shared = self._system.split_rows(multipliers)
         return torch.cat([self._blocks.shortest(own, self._system.split_rows(units)[0]).flatten(1), shared], -1)
 
 
-def lower_gram(columns: Tensor) -> Tensor:
-    """`columns.mT @ columns`, right in the lower triangle, which is all that a Cholesky factorisation reads."""
+def add_gram(matrix: Tensor, columns: Tensor, weight: float = 1.0) -> Tensor:
+    """Add `weight * columns.mT @ columns` in place, in the lower triangle: all that a Cholesky factor reads."""
+    add = Tensor.addmm_ if matrix.ndim == 2 else Tensor.baddbmm_
     width = columns.shape[-1]
-    gram = columns.new_zeros(*columns.shape[:-2], width, width)
     strip = max(72, width // 8)
     for start in range(0, width, strip):
-        gram[..., start : start + strip, : start + strip] = (
-            columns[..., start : start + strip].mT @ columns[..., : start + strip]
-        )
-    return gram
+        end = min(start + strip, width)
+        add(matrix[..., start:end, :end], columns[..., start:end].mT, columns[..., :end], alpha=weight)
+    return matrix
