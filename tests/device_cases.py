@@ -232,7 +232,7 @@ def moved_and_loaded_basis_model(device):
 def structure_search(device):
     x = uniform(2100, 3).to(device)
     y = x[:, 0] * x[:, 2] + 0.05 * normal(2100).to(device)
-    return lambda: [maxmod(x, y, Increasing(), progress=False).model(x[:5]).mode]
+    return lambda: [maxmod(x, y, Increasing(), solver="torch", progress=False).model(x[:5]).mode]
 
 
 def acquisitions(device):

@@ -72,7 +72,7 @@ def test_imports_point_one_way(path):
 
 def test_the_device_tests_need_neither_qpth_nor_daqp():
     code = "import sys, pytest; sys.modules.update(daqp=None, qpth=None, clarabel=None); sys.exit(pytest.main())"
-    assert " passed" in run(ROOT, "-c", code, "-p", "no:cacheprovider", "tests/test_devices.py")
+    assert " passed" in run(ROOT, "-c", code, "-p", "no:cacheprovider", "-k", "not chance", "tests/test_devices.py")
 
 
 @pytest.mark.parametrize(

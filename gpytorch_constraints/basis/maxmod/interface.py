@@ -28,6 +28,7 @@ def maxmod(
     max_steps: int = 200,
     tolerance: float = 1e-5,
     progress: bool = True,
+    solver: str = "auto",
     seed: int = 0,
 ) -> MaxModResult:
     """Find the inputs that matter, the blocks in which they interact, and the knots of a hat basis.
@@ -48,6 +49,7 @@ def maxmod(
         max_steps: The most moves.
         tolerance: Stop adding once the unexplained variance is below this share of the targets'.
         progress: Whether to show progress, on standard error, once the search has taken a second.
+        solver: As for `BasisGP`.
         seed: As for `BasisGP`.
 
     Returns:
@@ -70,7 +72,9 @@ def maxmod(
     for name, value in numbers.items():
         if as_tensor(value, name).numel() != 1 or value < 0:
             raise ValueError(f"{name} is {value!r}; expected one number of at least 0.")
-    options = Options(as_integer(max_block_size, "max_block_size", 1), bool(single_block), seed, *numbers.values())
+    options = Options(
+        as_integer(max_block_size, "max_block_size", 1), bool(single_block), solver, seed, *numbers.values()
+    )
     max_steps = as_integer(max_steps, "max_steps")
     with torch.no_grad():
         search = Search(x, y, shapes, box.to(x.device, torch.float64), options)

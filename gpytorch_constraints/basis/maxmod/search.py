@@ -42,6 +42,7 @@ _FIRST_ROWS, _MOST_ROWS, _MOST_VALUES = 2000, 50_000, 2**23
 class Options(NamedTuple):
     max_block_size: int
     single_block: bool
+    solver: str
     seed: int
     alpha: float
     gamma: float
@@ -176,7 +177,9 @@ class Search:
     def model(self, layout: Layout, fit: Fit, *, whole: bool = True) -> BasisGP:
         """With the pooled hyperparameters, on all the rows or on those being searched."""
         x, y = self._whole if whole else (self._x, self._y)
-        model = BasisGP(x, y, layout.basis(self._domain), self._shapes, seed=self.options.seed)
+        model = BasisGP(
+            x, y, layout.basis(self._domain), self._shapes, solver=self.options.solver, seed=self.options.seed
+        )
         kernel, own = cast(PooledKernel, model.covar_module), float(model._data.scale) ** 2
         variance = fit.variance * max(1, len(layout.blocks)) * self.scale**2 / own
         kernel.initialize(raw_scales=kernel.raw_start(fit.lengthscale, variance))
