@@ -3,13 +3,12 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.linalg import solve_triangular
 
+from ..numerics.density import density_terms
 from .data import Observations
 from .groups import Group, by_group, joined, kronecker, kronecker_times
 from .prior import Prior, cholesky, times_blocks
@@ -26,7 +25,9 @@ def log_likelihood(prior: Prior, observations: Observations) -> Tensor:
     if observations.gram is not None and width > max(_FEW_FUNCTIONS, 4 * per_product):
         deviance = _woodbury_deviance(prior, features, observations.gram, residual, noise)
     else:
-        deviance = _Deviance.apply(residual, _plus_diagonal(_covariance(prior, observations), noise))
+        covariance = _plus_diagonal(_covariance(prior, observations), noise)
+        squares, log_determinant = density_terms(covariance, residual.unsqueeze(-1), cholesky(covariance.detach()))
+        deviance = (squares + log_determinant)[..., 0, 0]
     return remainder - (deviance + residual.shape[-1] * math.log(2 * math.pi)) / 2
 
 
@@ -47,8 +48,8 @@ def _covariance(prior: Prior, observations: Observations) -> Tensor:
 def _woodbury_deviance(prior: Prior, features: Tensor, gram: Tensor, residual: Tensor, noise: Tensor) -> Tensor:
     """With the prior's root L, from `B = L' gram L + noise I`. Only its factorisation costs the cube of M.
 
-    The quadratic form is the least value of `|residual - features L w|^2 / noise + |w|^2`. Written so, nothing cancels
-    at small noise, and w needs no gradient.
+    The quadratic form is the least value of `|residual - features L w|^2 / noise + |w|^2`. It is taken at a fixed w
+    near the best, less the fall that remains from there. Written so, nothing cancels at small noise.
     """
     roots = prior.root_factors()
     transposed = [[factor.mT for factor in factors] for factors in roots]
@@ -57,10 +58,12 @@ def _woodbury_deviance(prior: Prior, features: Tensor, gram: Tensor, residual: T
         factor = cholesky(precision)
         pull = _apply(prior.groups, transposed, features.mT @ residual.unsqueeze(-1))
         w = solve_triangular(factor.mT, solve_triangular(factor, pull, upper=False), upper=True)
-    error = residual - _times(features, _apply(prior.groups, roots, w).squeeze(-1))
-    variance, extra = noise.squeeze(-1), features.shape[-2] - features.shape[-1]
-    quadratic = error.square().sum(-1) / variance + w.square().sum((-2, -1))
-    return quadratic + _LogDeterminant.apply(precision, factor) + extra * variance.log()
+    error = residual.unsqueeze(-1) - features @ _apply(prior.groups, roots, w)
+    variance, extra = noise.unsqueeze(-1), features.shape[-2] - features.shape[-1]
+    slope = _apply(prior.groups, transposed, features.mT @ error) - variance * w
+    fall, log_determinant = density_terms(precision, slope, factor)
+    quadratic = (error.mT @ error - fall) / variance + w.mT @ w
+    return (quadratic + log_determinant + extra * variance.log())[..., 0, 0]
 
 
 def _apply(groups: Sequence[Group], factors: Sequence[Sequence[Tensor]], columns: Tensor) -> Tensor:
@@ -75,46 +78,3 @@ def _times(matrix: Tensor, vector: Tensor) -> Tensor:
 
 def _plus_diagonal(matrix: Tensor, diagonal: Tensor) -> Tensor:
     return matrix + torch.diag_embed(diagonal.expand(*diagonal.shape[:-1], matrix.shape[-1]))
-
-
-def _log_determinant(factor: Tensor) -> Tensor:
-    return 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-
-
-def _inverse(factor: Tensor) -> Tensor:
-    if factor.shape[-1] > _FEW_FUNCTIONS:  # a quarter of the arithmetic, but slow on a batch of small matrices
-        return torch.cholesky_inverse(factor)
-    half = solve_triangular(factor, torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device), upper=False)
-    return half.mT @ half
-
-
-class _LogDeterminant(torch.autograd.Function):
-    """Of a matrix whose factor is at hand. The closed-form gradient spares differentiating the factorisation."""
-
-    @staticmethod
-    def forward(ctx: Any, matrix: Tensor, factor: Tensor) -> Tensor:
-        ctx.save_for_backward(factor)
-        return _log_determinant(factor)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return _inverse(*ctx.saved_tensors) * upstream[..., None, None], None
-
-
-class _Deviance(torch.autograd.Function):
-    """`residual' covariance^-1 residual + log det covariance`, likewise with a closed-form gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, residual: Tensor, covariance: Tensor) -> Tensor:
-        factor = cholesky(covariance)
-        half = solve_triangular(factor, residual.unsqueeze(-1), upper=False)
-        ctx.save_for_backward(factor, half)
-        return half.square().sum((-2, -1)) + _log_determinant(factor)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        factor, half = ctx.saved_tensors
-        weights, upstream = solve_triangular(factor.mT, half, upper=True), upstream[..., None, None]
-        return (2 * upstream * weights).squeeze(-1), (_inverse(factor) - weights * weights.mT) * upstream

@@ -55,6 +55,9 @@ class PriorCovariance(LinearOperator):
             return self._matmul(rhs.unsqueeze(-1)).squeeze(-1)
         return (self._root @ (self._root.mT @ rhs.double())).to(rhs) + self.noise.unsqueeze(-1) * rhs
 
+    def to_dense(self) -> Tensor:
+        return (self._root @ self._root.mT).to(self.noise) + torch.diag_embed(self.noise.expand(self._shape[:-1]))
+
     def _diagonal(self) -> Tensor:
         return self._root.square().sum(-1).to(self.noise) + self.noise
 

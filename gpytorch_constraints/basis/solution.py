@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..errors import NonFiniteError
 from ..evaluation import cacheable
+from ..numerics.derivatives import first_order
 from ..numerics.qp.layer import QPLayer
 from ..numerics.truncated.sampler import TruncatedNormal
 from ..numerics.truncated.walls import Walls
@@ -146,10 +146,11 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, solution: Solution, *tensors: Tensor) -> Tensor:
         ctx.solution = solution
+        ctx.save_for_backward(*tensors)
         return solution.mode.coefficients.detach().clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.solution.gradients(upstream, ctx.needs_input_grad[1:])
 

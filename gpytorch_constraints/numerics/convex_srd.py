@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..inputs import as_integer, broadcast_shape
+from .derivatives import to_first_order
 from .line_search import first_positive, lowest
 from .sequences import normal_directions
 from .srd import FIRST_COUNT, GRAZING_DISTANCE, GRAZING_SHIFT, MAX_COUNT, as_gaussian, is_imprecise
@@ -63,7 +64,7 @@ def srd_convex_probability(
         with torch.no_grad():
             sides = [lines.integrate(count or 2**15, s * GRAZING_SHIFT * spread * grazed)[:2] for s in (1, -1)]
         change = torch.stack([lines.first_order_change(*side) for side in sides]).mean(0).where(grazed, change)
-    return (value + change).to(dtype)
+    return (value + to_first_order(change)).to(dtype)
 
 
 class _Lines:

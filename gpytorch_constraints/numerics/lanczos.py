@@ -8,6 +8,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from ..inputs import as_fraction, as_integer, as_unchecked_tensor, first_index
+from .derivatives import to_first_order
 from .sequences import fixed_normals
 
 _BLOCK = 16
@@ -208,7 +209,6 @@ class _ChangeInProduct(torch.autograd.Function):
         return torch.zeros_like(basis)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         # The symmetric part, as torch's own factorisations give, for a caller who varies one entry at a time.
         (basis,) = ctx.saved_tensors
@@ -226,6 +226,7 @@ def _first_order_change(covariance: Tensor | LinearOperator, basis: Tensor, root
     own, other = ritz.values[..., None, :width], ritz.values.unsqueeze(-1)
     dropped = ~torch.nn.functional.pad(ritz.kept, (0, ritz.values.shape[-1] - width)).unsqueeze(-1)
     turn = torch.where(dropped & (own - other > 1e-6 * own.abs()), other / (own - other), 0.0)
+    change = to_first_order(change)
     return change - root @ (basis.mT @ change) / 2 + ritz.vectors @ (turn * (ritz.vectors.mT @ change))
 
 

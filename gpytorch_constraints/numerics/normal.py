@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..evaluation import exact_algebra
 from .columns import on_columns
+from .density import density_terms
 from .pivoting import pivoted_basis
 
 _CLEARANCE = 10  # a pivot nearer to the rounding than this would put white noise into the draws
@@ -159,28 +160,10 @@ class DeferredCovariance(LinearOperator):
     _bilinear_derivative = _delegated("_bilinear_derivative")
 
 
-class _LogDensity(torch.autograd.Function):
-    """`... x 1 x m` centred log densities of `m` columns. Autograd's own backward pass costs five times as much."""
-
-    @staticmethod
-    def forward(ctx: Any, covariance: Tensor, columns: Tensor) -> Tensor:
-        factor = psd_safe_cholesky(covariance)
-        ctx.save_for_backward(covariance, columns, factor)
-        squares = torch.linalg.solve_triangular(factor, columns, upper=False).square().sum(-2, keepdim=True)
-        scale = (math.sqrt(2 * math.pi) * factor.diagonal(dim1=-2, dim2=-1)).log().sum(-1)
-        return -squares / 2 - scale[..., None, None]
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor]:
-        covariance, columns, factor = ctx.saved_tensors
-        if torch.is_grad_enabled():  # for a second derivative
-            factor = psd_safe_cholesky(covariance)
-        solved = torch.cholesky_solve(columns, factor)
-        weighted, by_covariance = solved * upstream, None
-        if ctx.needs_input_grad[0]:
-            total = upstream.sum(-1, keepdim=True)
-            by_covariance = (weighted / 2 @ solved.mT).addcmul_(torch.cholesky_inverse(factor), total, value=-0.5)
-        return by_covariance, -weighted
+def _log_density(covariance: Tensor, columns: Tensor) -> Tensor:
+    """`... x 1 x m`, for `m` centred columns."""
+    squares, log_determinant = density_terms(covariance, columns, psd_safe_cholesky(covariance.detach()))
+    return -(squares + log_determinant + covariance.shape[-1] * math.log(2 * math.pi)) / 2
 
 
 class ExactNormal(MultivariateNormal):
@@ -198,7 +181,7 @@ class ExactNormal(MultivariateNormal):
             if not isinstance(covariance, DeferredCovariance):
                 return super().log_prob(value)
             matrix, residual = covariance._source.matrix, (value.double() - self.loc).unsqueeze(-1)
-            density = on_columns(functools.partial(_LogDensity.apply, matrix), residual, matrix.shape[:-2])
+            density = on_columns(functools.partial(_log_density, matrix), residual, matrix.shape[:-2])
         return density[..., 0, 0].to(self.loc.dtype)
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.quasirandom import SobolEngine
 
 from ..inputs import as_integer, as_tensor, broadcast_shape, check_ordered, common_dtype
 from .chunks import entries_at_once
+from .derivatives import first_order
 from .rays import FIRST_COUNT, sweep
 
 # A wall this many standard deviations away is crossed with probability 4e-11.
@@ -150,14 +150,14 @@ class _WallProbability(torch.autograd.Function):
                 ]
                 for own, first, second in zip(gradients, *sides, strict=True):
                     own[some] = (first + second) / 2
-            ctx.save_for_backward(*gradients)
+            ctx.save_for_backward(*gradients, normals, margin)
         ctx.mark_non_differentiable(counts)
         return value, counts
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        by_normals, by_margin = ctx.saved_tensors
+        by_normals, by_margin = ctx.saved_tensors[:2]
         return upstream[:, None, None] * by_normals, upstream[:, None] * by_margin, None, None
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..derivatives import first_order
 from .adjoint import adjoint
 from .arguments import Arguments, as_problem, checked, defining_tensors
 from .arrays import Array, like, namespace, to_torch, transposed
@@ -85,23 +86,10 @@ class _Solve(torch.autograd.Function):
         return z
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors  # raises if an input was overwritten
-        if torch.is_grad_enabled():
-            return None, None, *_FirstDerivatives.apply(ctx, upstream, *tensors)
+        _ = ctx.saved_tensors  # raises if an input was overwritten
         return None, None, *_gradients(ctx, upstream)
-
-
-class _FirstDerivatives(torch.autograd.Function):
-    """Ties the gradients to the inputs. With `once_differentiable`, a Hessian would quietly come out as zero."""
-
-    @staticmethod
-    def forward(ctx: Any, solved: Any, upstream: Tensor, *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(_gradients(solved, upstream))
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> NoReturn:
-        raise RuntimeError("QPLayer gives first derivatives only, and its gradient was differentiated again.")
 
 
 def _gradients(solved: Any, upstream: Tensor) -> list[Tensor | None]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ...errors import ConvergenceError, NonFiniteError
+from ..derivatives import first_order
 from .centre import analytic_centre, times
 from .fixed_point import fixed_point
 from .propagation import Approximation, Sites, approximate, barrier_sites, log_masses, matched_sites, propagate
@@ -129,7 +129,7 @@ class _LogProbability(torch.autograd.Function):
         return problem.value(*problem.fit(state))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         """With `state = update(state)`, the adjoint solves `a = d value / d state + (d update / d state)' a`."""
         state, rows, limits = (part.detach().requires_grad_() for part in ctx.saved_tensors[:3])
