@@ -56,8 +56,11 @@ class NoisePrior(NormalPrior):
         rows = data.num_rows / max(1, sum(group.inputs.numel() for group in data.groups))
         self.lost = _LOST_ROWS * min(max((rows - _FEW_ROWS) / (_ENOUGH_ROWS - _FEW_ROWS), 0), 1)
 
+    def tilt(self, x: Tensor) -> Tensor:
+        return self.lost / 2 * x
+
     def log_prob(self, x: Tensor) -> Tensor:
-        return super().log_prob(x) + self.lost / 2 * x
+        return super().log_prob(x) + self.tilt(x)
 
 
 def noise_units(data: Data) -> InUnits:

@@ -21,4 +21,7 @@ def polish(model: BasisGP, bar: tqdm) -> float:
         optimiser = Optimiser(objective.evaluate, objective.coordinates.current(), tolerance)
         run(optimiser, _ITERATIONS, bar)
     objective.write(optimiser.x)
-    return -float(optimiser.current.loss)
+    noise = model.likelihood.noise_covar  # its prior's tilt varies with the active inputs, and is no evidence for them
+    return -float(
+        optimiser.current.loss + noise.raw_noise_prior.tilt(noise.raw_noise.detach()) / objective.num_observations
+    )

@@ -8,6 +8,7 @@ is sampled.
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from linear_operator import LinearOperator
 from torch import Tensor
@@ -57,14 +58,16 @@ def srd_probability(
         >>> round(srd_probability(torch.zeros(2), torch.eye(2), upper=1.0).item(), 2)  # Phi(1) squared
         0.71
     """
-    mean, root, dtype = as_gaussian(mean, root)
+    given, (mean, root, dtype) = mean, as_gaussian(mean, root)
     limits = {
         name: as_tensor(limit, name, allow_infinite=True).to(mean)
         for name, limit in (("lower", lower), ("upper", upper))
         if limit is not None
     }
-    if mean.ndim == 1 and root.ndim == 2:  # without a batch, a column is a vector
-        limits = {name: limit[:, 0] if limit.shape == (len(mean), 1) else limit for name, limit in limits.items()}
+    if np.ndim(given) > mean.ndim:  # beside a column of means a column of limits is a vector, and otherwise a batch
+        limits = {
+            name: limit[..., 0] if limit.shape[-2:] == np.shape(given)[-2:] else limit for name, limit in limits.items()
+        }
     shape = broadcast_shape(mean=mean.shape, root_rows=root.shape[:-1], **{k: v.shape for k, v in limits.items()})
     if shape[-1] != mean.shape[-1]:
         raise ValueError(f"The limits have {shape[-1]} entries but the mean has 1; expected one limit per entry.")

@@ -137,6 +137,8 @@ def test_columns_numbers_and_operators_mean_what_vectors_and_matrices_do():
     expected = srd_probability(np.zeros(3), np.eye(3), upper=1)
     assert expected.item() == pytest.approx(Phi(1) ** 3, abs=1e-3)
     assert srd_probability(np.zeros((3, 1)), np.eye(3), upper=pd.DataFrame([1, 1, 1])).equal(expected)
+    batch = srd_probability(np.zeros(3), np.eye(3), upper=[[0], [1], [2]])
+    assert batch.tolist() == pytest.approx([Phi(limit) ** 3 for limit in range(3)], abs=3e-3)
     assert srd_probability(0, DiagLinearOperator(torch.ones(3, dtype=F64)), upper=1).equal(expected)
     assert srd_probability([0, 0], [1, 2], upper=1).item() == pytest.approx(Phi(0.5))
     assert srd_probability(np.zeros((0, 3)), np.eye(3), upper=1).shape == (0,)
