@@ -42,6 +42,7 @@ CASES = [  # function, true blocks, shapes, inputs, rows, noise sd, designs
     (pure_noise, [], (), 10, 50, 1, 20),
     (six_inputs, PAIRS, Increasing(), 100, 500, 0, 3),
     (ten_pairs, [[i, i + 1] for i in range(0, 20, 2)], Increasing(), 100, 500, 0.01, 2),
+    (six_inputs, PAIRS, Increasing(), 26, 1_000_000, 0.3, 1),
 ]
 
 if __name__ == "__main__":
