@@ -100,7 +100,10 @@ class ConstrainedModel(Model):
             if isinstance(posterior_transform, ScalarizedPosteriorTransform | ExpectationPosteriorTransform):
                 return TruncatedPosterior(latent, variances, posterior_transform)
             posterior = TruncatedPosterior(latent, variances)
-        return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
+        if posterior_transform is None:
+            return posterior
+        takes_x = "X" in inspect.signature(posterior_transform.forward).parameters  # not in BoTorch 0.16
+        return posterior_transform(posterior=posterior, **({"X": X} if takes_x else {}))
 
     def fantasize(self, *arguments: Any, **options: Any) -> Model:
         raise UnsupportedError(
