@@ -1,8 +1,9 @@
-"""A second derivative is right, or raises. Through a LinearOperator, it is up to that library."""
+"""A second derivative of each of these is right, or raises."""
 
 import pytest
 import torch
 from basis_support import log_likelihood, mll_of, unit_box
+from linear_operator.operators import RootLinearOperator
 from support import grid, normal, uniform
 from torch.autograd.functional import hessian
 from torch.testing import assert_close
@@ -55,6 +56,7 @@ def truncated_likelihood(scale):
         lambda scale: srd_probability(0 * grid(4), scale.exp() * normal(4, 3), -3, 3),
         lambda scale: srd_convex_probability(lambda xi: xi.square().sum(-1) - scale.exp(), 0 * grid(4), normal(4, 3)),
         lambda scale: lanczos_root(scale.exp() * normal(90, 3) @ normal(90, 3).T).sum(),
+        lambda scale: lanczos_root(RootLinearOperator(scale.exp() * normal(90, 3))).sum(),
         lambda scale: basis_model(scale).eval()(grid(3)).mode.sum(),
         truncated_likelihood,
     ],

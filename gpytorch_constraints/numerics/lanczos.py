@@ -218,15 +218,16 @@ class _ChangeInProduct(torch.autograd.Function):
 def _first_order_change(covariance: Tensor | LinearOperator, basis: Tensor, root: Tensor, ritz: _Ritz) -> Tensor:
     """Zero, with the derivative of a root of the truncated covariance."""
     if isinstance(covariance, Tensor):
-        change = _ChangeInProduct.apply(covariance, basis)
-    else:
+        change = to_first_order(_ChangeInProduct.apply(covariance, basis))
+    else:  # an operator's backward pass cuts the graph, so the guard goes on its tensors
+        parts = (to_first_order(part) if part.requires_grad else part for part in covariance.representation())
+        covariance = covariance.representation_tree()(*parts)
         change = (products := _multiply(covariance, basis)) - products.detach()
     # Kept eigenvectors also turn towards the dropped ones, unless the cut falls within a repeated eigenvalue.
     width = ritz.kept.shape[-1]
     own, other = ritz.values[..., None, :width], ritz.values.unsqueeze(-1)
     dropped = ~torch.nn.functional.pad(ritz.kept, (0, ritz.values.shape[-1] - width)).unsqueeze(-1)
     turn = torch.where(dropped & (own - other > 1e-6 * own.abs()), other / (own - other), 0.0)
-    change = to_first_order(change)
     return change - root @ (basis.mT @ change) / 2 + ritz.vectors @ (turn * (ritz.vectors.mT @ change))
 
 
