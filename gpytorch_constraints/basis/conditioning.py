@@ -8,7 +8,7 @@ from torch.linalg import solve_triangular
 
 from .data import Observations
 from .groups import joined
-from .prior import Prior, roots_times, times_roots
+from .prior import Prior, factors_times, times_roots
 
 _MOST_ENTRIES = 2**28
 
@@ -30,7 +30,10 @@ class Conditioned:
         self.residual = (targets - (features @ prior.mean.unsqueeze(-1)).squeeze(-1)) * weights
 
     def coefficients(self, w: Tensor) -> Tensor:
-        return self.prior.mean + roots_times(self.prior.groups, self.roots, w.unsqueeze(-1)).squeeze(-1)
+        return self.prior.mean + self._roots_times(w.unsqueeze(-1)).squeeze(-1)
+
+    def _roots_times(self, columns: Tensor) -> Tensor:
+        return factors_times(self.prior.groups, [[root] for root in self.roots], columns)
 
     @functools.cached_property
     def _orthogonal(self) -> tuple[Tensor, Tensor]:
@@ -83,4 +86,4 @@ class Conditioned:
             )
         if len(self.roots) == 1 and self.roots[0].shape[-3] == 1:
             return self.roots[0].squeeze(-3)
-        return roots_times(self.prior.groups, self.roots, self._identity(width))
+        return self._roots_times(self._identity(width))

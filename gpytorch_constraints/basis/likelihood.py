@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,8 +9,8 @@ from torch.linalg import solve_triangular
 
 from ..numerics.density import density_terms
 from .data import Observations
-from .groups import Group, by_group, joined, kronecker, kronecker_times
-from .prior import Prior, cholesky, times_blocks
+from .groups import by_group, kronecker
+from .prior import Prior, cholesky, factors_times, times_blocks
 
 _WIDE_BLOCK = 48  # functions per input, above which a product kernel is cheaper applied input by input
 _FEW_FUNCTIONS = 150  # up to here, the number of operations matters more than their size
@@ -51,25 +50,19 @@ def _woodbury_deviance(prior: Prior, features: Tensor, gram: Tensor, residual: T
     The quadratic form is the least value of `|residual - features L w|^2 / noise + |w|^2`. It is taken at a fixed w
     near the best, less the fall that remains from there. Written so, nothing cancels at small noise.
     """
-    roots = prior.root_factors()
+    groups, roots = prior.groups, prior.root_factors()
     transposed = [[factor.mT for factor in factors] for factors in roots]
-    precision = _plus_diagonal(_apply(prior.groups, transposed, _apply(prior.groups, transposed, gram).mT), noise)
+    precision = _plus_diagonal(factors_times(groups, transposed, factors_times(groups, transposed, gram).mT), noise)
     with torch.no_grad():
         factor = cholesky(precision)
-        pull = _apply(prior.groups, transposed, features.mT @ residual.unsqueeze(-1))
+        pull = factors_times(groups, transposed, features.mT @ residual.unsqueeze(-1))
         w = solve_triangular(factor.mT, solve_triangular(factor, pull, upper=False), upper=True)
-    error = residual.unsqueeze(-1) - features @ _apply(prior.groups, roots, w)
+    error = residual.unsqueeze(-1) - features @ factors_times(groups, roots, w)
     variance, extra = noise.unsqueeze(-1), features.shape[-2] - features.shape[-1]
-    slope = _apply(prior.groups, transposed, features.mT @ error) - variance * w
+    slope = factors_times(groups, transposed, features.mT @ error) - variance * w
     fall, log_determinant = density_terms(precision, slope, factor)
     quadratic = (error.mT @ error - fall) / variance + w.mT @ w
     return (quadratic + log_determinant + extra * variance.log())[..., 0, 0]
-
-
-def _apply(groups: Sequence[Group], factors: Sequence[Sequence[Tensor]], columns: Tensor) -> Tensor:
-    """A block-diagonal matrix, given by each group's Kronecker factors, times `... x M x c` columns."""
-    parts = zip(factors, by_group(groups, columns, -2), strict=True)
-    return joined([kronecker_times(own, part).flatten(-3, -2) for own, part in parts], -2)
 
 
 def _times(matrix: Tensor, vector: Tensor) -> Tensor:

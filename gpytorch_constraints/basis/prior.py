@@ -11,7 +11,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from ..errors import NonFiniteError
-from .groups import Group, by_group, joined, kronecker
+from .groups import Group, by_group, joined, kronecker, kronecker_times
 
 JITTER = 1e-10  # relative to a block's mean variance
 
@@ -79,10 +79,10 @@ def times_roots(groups: Sequence[Group], rows: Tensor, roots: Sequence[Tensor]) 
     return joined([times_blocks(own, root) for own, root in zip(by_group(groups, rows), roots, strict=True)])
 
 
-def roots_times(groups: Sequence[Group], roots: Sequence[Tensor], columns: Tensor) -> Tensor:
-    """The block-diagonal matrix of all the roots times `... x M x c` columns."""
-    parts = zip(roots, by_group(groups, columns, -2), strict=True)
-    return joined([(root @ own).flatten(-3, -2) for root, own in parts], -2)
+def factors_times(groups: Sequence[Group], factors: Sequence[Sequence[Tensor]], columns: Tensor) -> Tensor:
+    """A block-diagonal matrix, given by each group's Kronecker factors, times `... x M x c` columns."""
+    parts = zip(factors, by_group(groups, columns, -2), strict=True)
+    return joined([kronecker_times(own, part).flatten(-3, -2) for own, part in parts], -2)
 
 
 def cholesky(matrix: Tensor) -> Tensor:
